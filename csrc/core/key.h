@@ -1,0 +1,92 @@
+// A candidate neighbour as one ordered value: by distance, then by index. Ties then need no code.
+// Distances are never negative or NaN here, so their bits order as they do.
+#pragma once
+
+#include "core/portable.h"
+
+namespace pyg_knn {
+
+inline constexpr uint32_t kNoIndex = 0xffffffff;
+
+template <class T>
+struct Key;
+
+template <>
+struct Key<float> {
+  uint64_t bits;
+
+  Key() = default;
+  PYG_KNN_INLINE Key(float distance, uint32_t index)
+      : bits(uint64_t{bit_cast<uint32_t>(distance)} << 32 | index) {}
+  PYG_KNN_INLINE float distance() const { return bit_cast<float>(uint32_t(bits >> 32)); }
+  PYG_KNN_INLINE uint32_t index() const { return uint32_t(bits); }
+
+  PYG_KNN_INLINE bool operator<(Key other) const {
+#if PYG_KNN_VARIANT & 1 && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000)
+    // These bits are also a finite double. Where doubles are fast, their idle unit compares in one
+    // instruction what takes the busy integer unit two.
+    return bit_cast<double>(bits) < bit_cast<double>(other.bits);
+#else
+    return bits < other.bits;
+#endif
+  }
+};
+
+template <>
+struct Key<double> {
+  double distance_;
+  uint32_t index_;
+
+  Key() = default;
+  PYG_KNN_INLINE Key(double distance, uint32_t index) : distance_(distance), index_(index) {}
+  PYG_KNN_INLINE double distance() const { return distance_; }
+  PYG_KNN_INLINE uint32_t index() const { return index_; }
+
+  PYG_KNN_INLINE bool operator<(Key other) const {
+    const auto mine = bit_cast<uint64_t>(distance_), theirs = bit_cast<uint64_t>(other.distance_);
+    return mine < theirs + (index_ < other.index_);
+  }
+};
+
+// An empty slot. It follows every real key, even one whose distance overflowed.
+template <class T>
+PYG_KNN_INLINE Key<T> no_key() {
+  return {kInfinity<T>, kNoIndex};
+}
+
+// No key precedes this one. It fills the slots of a list that are not to be searched for.
+template <class T>
+PYG_KNN_INLINE Key<T> least_key() {
+  return {0, 0};
+}
+
+template <class T>
+PYG_KNN_INLINE void keep_lesser(Key<T>& kept, Key<T> other) {
+  if (other < kept) kept = other;
+}
+
+template <class T>
+PYG_KNN_INLINE void order(Key<T>& low, Key<T>& high) {
+  const Key<T> a = low, b = high;
+  const bool swap = b < a;
+  low = swap ? b : a;
+  high = swap ? a : b;
+}
+
+#ifdef __CUDACC__
+static __constant__ uint32_t kOne = 1;
+#endif
+#if PYG_KNN_VARIANT & 2 && defined(__CUDA_ARCH__)
+PYG_KNN_INLINE void order(Key<float>& low, Key<float>& high) {
+  const Key<float> a = low;
+  const bool swap = high < a;
+  low = swap ? high : a;
+  uint32_t index = high.index(), distance = uint32_t(high.bits >> 32);
+  asm("{.reg .pred p; setp.ne.u32 p, %4, 0; @p mul.lo.u32 %0, %2, %5; @p mul.lo.u32 %1, %3, %5;}"
+      : "+r"(index), "+r"(distance)
+      : "r"(a.index()), "r"(uint32_t(a.bits >> 32)), "r"(uint32_t(swap)), "r"(kOne));
+  high.bits = uint64_t{distance} << 32 | index;
+}
+#endif
+
+}  // namespace pyg_knn

@@ -1,0 +1,69 @@
+// A kNN search and where its answer goes, alike for both devices.
+#pragma once
+
+#include "core/cloud.h"
+#include "core/key.h"
+#include "core/metric.h"
+
+namespace pyg_knn {
+
+// What a query does about the point that has its own index.
+enum class Self { kOrdinary, kSkipped, kFirst };
+
+struct Search {
+  Cloud x;  // the points
+  Cloud y;  // the queries
+  int dim;
+  bool is_double;
+  bool cosine;  // the points went through to_unit_vector
+  bool same;    // y is x
+  Self self;
+  uint32_t k;  // counts the query itself under Self::kFirst
+
+  // How many of `points` a query gets, if all are finite.
+  PYG_KNN_INLINE uint32_t row_length(Span points) const {
+    return lesser(k, points.size() - (self == Self::kSkipped && points.size() > 0));
+  }
+
+  // The index that a query's collector leaves out. Under Self::kFirst its list holds a least_key
+  // in that one's place.
+  PYG_KNN_INLINE uint32_t excluded(uint32_t query) const {
+    return self == Self::kOrdinary ? kNoIndex : query;
+  }
+};
+
+struct Row {
+  int64_t begin;
+  uint32_t length;
+  uint32_t query;
+};
+
+// One row for each query, in the caller's order. Slots without a neighbour get -1 and infinity.
+struct Output {
+  int64_t* neighbours;
+  int64_t* centres;        // or null
+  void* distances;         // or null
+  const int64_t* row_ptr;  // [queries + 1], or null where every row has k slots
+
+  PYG_KNN_INLINE Row row(const Search& search, uint32_t query) const {
+    if (!row_ptr) return {int64_t{query} * search.k, search.k, query};
+    return {row_ptr[query], uint32_t(row_ptr[query + 1] - row_ptr[query]), query};
+  }
+
+  template <class T>
+  PYG_KNN_INLINE void write(const Search& search, Row row, uint32_t rank, Key<T> key) const {
+    const int64_t slot = row.begin + rank;
+    const bool is_self = rank == 0 && search.self == Self::kFirst && key.index() != kNoIndex;
+    neighbours[slot] = int32_t(is_self ? row.query : key.index());
+    if (centres) centres[slot] = row.query;
+    if (distances) static_cast<T*>(distances)[slot] = true_distance(key.distance(), search.cosine);
+  }
+};
+
+// Calls `body` with a value of the coordinates' type.
+template <class Body>
+auto with_scalar(bool is_double, Body body) {
+  return is_double ? body(double{}) : body(float{});
+}
+
+}  // namespace pyg_knn

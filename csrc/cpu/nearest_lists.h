@@ -1,0 +1,169 @@
+// The k best keys of up to kLeaf queries, a query to a SIMD lane. Candidates wait until a query has
+// about as many as it keeps; then its group of lanes is sorted and merged by networks, which have
+// no branches to mispredict. The worst key is stale in between, which only lets more of them wait.
+#pragma once
+
+#include <vector>
+
+#include "core/network.h"
+#include "cpu/tree.h"
+
+namespace pyg_knn {
+
+inline constexpr int kGroup = kLanes<double>;
+
+// One key for each query of a group.
+template <class T>
+struct Keys;
+
+// The bits of a Key<float> are also a finite double, in the same order.
+template <>
+struct Keys<float> {
+  Vector<double> bits;
+
+  static Keys all(Key<float> key) { return {broadcast(bit_cast<double>(key))}; }
+  Key<float> get(int lane) const { return load<Key<float>>(address(lane)); }
+  void set(int lane, Key<float> key) { *address(lane) = bit_cast<double>(key); }
+  double* address(int lane) const { return (double*)&bits + lane; }
+
+  friend PYG_KNN_INLINE void order(Keys& low, Keys& high) {
+    const auto a = low.bits, b = high.bits;
+    low.bits = lesser(a, b);
+    high.bits = greater(a, b);
+  }
+};
+
+template <>
+struct Keys<double> {
+  Vector<double> distance, index;
+
+  static Keys all(Key<double> key) {
+    return {broadcast(key.distance()), broadcast<double>(key.index())};
+  }
+  Key<double> get(int lane) const { return {distance[lane], uint32_t(index[lane])}; }
+  void set(int lane, Key<double> key) {
+    ((double*)&distance)[lane] = key.distance();
+    ((double*)&index)[lane] = key.index();
+  }
+
+  friend PYG_KNN_INLINE void order(Keys& low, Keys& high) {
+    const Keys a = low, b = high;
+    const auto swap = (b.distance < a.distance) | ((b.distance == a.distance) & (b.index < a.index));
+    low = {lesser(a.distance, b.distance), swap ? b.index : a.index};
+    high = {greater(a.distance, b.distance), swap ? a.index : b.index};
+  }
+};
+
+template <class T>
+class NearestLists {
+  // Networks run in registers on blocks of this many keys, and through memory between blocks.
+  static constexpr int kBlock = 8;
+
+ public:
+  // Each list keeps `wanted` keys, and has least_key in its further slots up to `length`.
+  void reset(int queries, uint32_t wanted, uint32_t length) {
+    slots_ = round_up(length, kBlock);
+    batch_ = greater<int64_t>(wanted, kBlock);
+    pitch_ = slots_ + round_up(batch_ + kLeaf, kBlock);
+    const int groups = ceil_div(queries, kGroup);
+    if (keys_.size() < size_t(groups * pitch_)) keys_.resize(groups * pitch_);
+    const Key<T> worst = wanted ? no_key<T>() : least_key<T>();
+    for (int group = 0; group < groups; ++group) {
+      std::fill_n(list(group), pitch_, Keys<T>::all(no_key<T>()));
+      std::fill(list(group) + wanted, list(group) + slots_, Keys<T>::all(least_key<T>()));
+    }
+    std::fill_n(waiting_, kLeaf, 0);
+    std::fill_n(worst_distance_, kLeaf, worst.distance());
+    std::fill_n(worst_index_, kLeaf, worst.index());
+    due_ = 0;
+  }
+
+  const T* worst_distances() const { return worst_distance_; }
+  uint32_t worst_index(int query) const { return worst_index_[query]; }
+
+  // Adds the points of a leaf that have a bit in `chosen`.
+  PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
+    Keys<T>* top = list(query / kGroup) + slots_ + waiting_[query];
+    const int64_t waiting = waiting_[query] += __builtin_popcount(chosen);
+    due_ |= uint32_t{waiting >= batch_} << (query / kGroup);
+    for_each_bit(chosen, [&](int i) { top++->set(query % kGroup, {distances[i], ids[i]}); });
+  }
+
+  // To be called after each leaf.
+  PYG_KNN_INLINE void merge_due() {
+    for_each_bit(due_, [&](int group) { merge(group); });
+    due_ = 0;
+  }
+
+  void merge_all(int queries) {
+    for (int group = 0; group * kGroup < queries; ++group) merge(group);
+  }
+
+  // Slot 0 is the worst.
+  Key<T> key(int query, uint32_t slot) const {
+    return keys_[query / kGroup * pitch_ + slot].get(query % kGroup);
+  }
+
+ private:
+  // A group's slots, followed by its waiting keys and then by no_key.
+  Keys<T>* list(int group) { return keys_.data() + group * pitch_; }
+
+  template <class Network>
+  static PYG_KNN_INLINE void each_block(Keys<T>* keys, int64_t count, Network network) {
+    for (Keys<T>* end = keys + count; keys < end; keys += kBlock) network(keys);
+  }
+
+  // Sorts each aligned bitonic sequence of 2 * gap keys. Keys past `count` would sort last, so
+  // their comparisons are left out.
+  template <Direction Way>
+  static PYG_KNN_INLINE void merge_sequences(Keys<T>* keys, int64_t count, int64_t gap) {
+    for (; gap >= kBlock; gap /= 2) {
+      for (int64_t i = 0; i + gap < count; i += kBlock, i += i & gap) {
+        for (int j = 0; j < kBlock; ++j) {
+          Keys<T>&a = keys[i + j], &b = keys[i + j + gap];
+          Way == Direction::kAscending ? order(a, b) : order(b, a);
+        }
+      }
+    }
+    each_block(keys, count, [](Keys<T>* block) { merge_bitonic<kBlock, Way>(block); });
+  }
+
+  static PYG_KNN_INLINE void sort(Keys<T>* keys, int64_t count) {
+    each_block(keys, count, [](Keys<T>* block) { sort_keys<kBlock>(block); });
+    for (int64_t half = kBlock; half < count; half *= 2) {
+      // Meeting the other half back to front makes two ascending halves into two bitonic ones.
+      for (int64_t middle = half; middle < count; middle += 2 * half) {
+        for (int64_t i = 0; i < lesser(half, count - middle); i += kBlock) {
+          for (int j = 0; j < kBlock; ++j) order(keys[middle - 1 - i - j], keys[middle + i + j]);
+        }
+      }
+      merge_sequences<Direction::kAscending>(keys, count, half / 2);
+    }
+  }
+
+  void merge(int group) {
+    uint32_t* waiting = waiting_ + group * kGroup;
+    const int64_t count = round_up(*std::max_element(waiting, waiting + kGroup), kBlock);
+    if (count == 0) return;
+    Keys<T>*kept = list(group), *fresh = kept + slots_;
+    sort(fresh, count);
+    for (int64_t i = 0; i < lesser(count, slots_); ++i) order(kept[i], fresh[i]);
+    std::fill_n(fresh, count, Keys<T>::all(no_key<T>()));
+    merge_sequences<Direction::kDescending>(kept, slots_, int64_t{1} << (63 - __builtin_clzll(slots_ - 1)));
+    for (int lane = 0; lane < kGroup; ++lane) {
+      const Key<T> worst = kept->get(lane);
+      worst_distance_[group * kGroup + lane] = worst.distance();
+      worst_index_[group * kGroup + lane] = worst.index();
+      waiting[lane] = 0;
+    }
+  }
+
+  std::vector<Keys<T>> keys_;
+  int64_t slots_, batch_, pitch_;
+  uint32_t due_;  // a bit for each group that has a batch waiting
+  uint32_t waiting_[kLeaf];
+  T worst_distance_[kLeaf];
+  uint32_t worst_index_[kLeaf];
+};
+
+}  // namespace pyg_knn

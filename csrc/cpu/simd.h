@@ -1,0 +1,122 @@
+// Vectors as wide as the instruction set that this module is compiled for. The compiler's vector
+// types do most of it; intrinsics supply the few operations that they cannot spell.
+#pragma once
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#include "core/metric.h"
+
+namespace pyg_knn {
+
+#if defined(__AVX512F__)
+#define PYG_KNN_INTRINSIC(name) _mm512_##name
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+#define PYG_KNN_INTRINSIC(name) _mm256_##name
+inline constexpr int kVectorBytes = 32;
+#else
+#if defined(__SSE2__)
+#define PYG_KNN_INTRINSIC(name) _mm_##name
+#endif
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Bytes)));
+};
+
+template <class T, int Bytes = kVectorBytes>
+using Vector = typename VectorOf<T, Bytes>::Type;
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class V>
+PYG_KNN_INLINE V load(const void* address) {
+  V vector;
+  memcpy(&vector, address, sizeof(V));
+  return vector;
+}
+
+template <class V>
+PYG_KNN_INLINE void store(void* address, V vector) {
+  memcpy(address, &vector, sizeof(V));
+}
+
+// Subtracting zero is exact even for -0, so it compiles to the broadcast alone.
+template <class T>
+PYG_KNN_INLINE Vector<T> broadcast(T value) {
+  return value - Vector<T>{};
+}
+
+#ifdef PYG_KNN_INTRINSIC
+PYG_KNN_INLINE Vector<double> lesser(Vector<double> a, Vector<double> b) {
+  return PYG_KNN_INTRINSIC(min_pd)(a, b);
+}
+PYG_KNN_INLINE Vector<double> greater(Vector<double> a, Vector<double> b) {
+  return PYG_KNN_INTRINSIC(max_pd)(a, b);
+}
+PYG_KNN_INLINE Vector<float> greater(Vector<float> a, Vector<float> b) {
+  return PYG_KNN_INTRINSIC(max_ps)(a, b);
+}
+#endif
+
+template <class T>
+struct VectorArithmetic {
+  using V = Vector<T>;
+
+  static PYG_KNN_INLINE V max(V a, V b) { return greater(a, b); }
+
+  static PYG_KNN_INLINE V fma(V a, V b, V c) {
+#ifdef __FMA__
+    if constexpr (sizeof(T) == 4) {
+      return PYG_KNN_INTRINSIC(fmadd_ps)(a, b, c);
+    } else {
+      return PYG_KNN_INTRINSIC(fmadd_pd)(a, b, c);
+    }
+#else
+    for (int i = 0; i < kLanes<T>; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+    return c;
+#endif
+  }
+};
+
+template <>
+struct Arithmetic<Vector<float>> : VectorArithmetic<float> {};
+template <>
+struct Arithmetic<Vector<double>> : VectorArithmetic<double> {};
+
+// A bit for each lane where a <= b.
+template <class V>
+PYG_KNN_INLINE uint32_t lanes_at_most(V a, V b) {
+  constexpr bool kSingle = sizeof(a[0]) == 4;
+#if defined(__AVX512F__)
+  if constexpr (kSingle) {
+    return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
+  } else {
+    return _mm512_cmp_pd_mask(a, b, _CMP_LE_OQ);
+  }
+#elif defined(PYG_KNN_INTRINSIC)
+  if constexpr (kSingle) {
+    return PYG_KNN_INTRINSIC(movemask_ps)(V(a <= b));
+  } else {
+    return PYG_KNN_INTRINSIC(movemask_pd)(V(a <= b));
+  }
+#else
+  uint32_t bits = 0;
+  for (int i = 0; i < kVectorBytes / (kSingle ? 4 : 8); ++i) bits |= uint32_t{a[i] <= b[i]} << i;
+  return bits;
+#endif
+}
+
+PYG_KNN_INLINE constexpr uint32_t first_bits(int count) { return (uint64_t{1} << count) - 1; }
+
+template <class Body>
+PYG_KNN_INLINE void for_each_bit(uint32_t bits, Body body) {
+  for (; bits; bits &= bits - 1) body(__builtin_ctz(bits));
+}
+
+}  // namespace pyg_knn

@@ -1,0 +1,91 @@
+// Work on torch's own threads, borrowed through its stable C interface. A private pool would ignore
+// torch.set_num_threads and hang in forked DataLoader workers.
+#pragma once
+
+#include <atomic>
+#include <cfenv>
+#include <exception>
+
+#include "core/portable.h"
+
+namespace pyg_knn {
+
+// torch_parallel_for and torch_get_num_threads. While they are null, all work is serial.
+struct TorchThreads {
+  int32_t (*parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
+  int32_t (*count)(uint32_t*);
+};
+
+inline TorchThreads torch_threads{};
+
+inline int thread_count() {
+  uint32_t count = 1;
+  if (torch_threads.count) torch_threads.count(&count);
+  return count;
+}
+
+// torch.set_flush_denormal would change distances, and turn small keys into zero.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    volatile float denormal = 1e-40f;
+    flushes_ = denormal == 0;
+    if (!flushes_) return;
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() {
+    if (flushes_) std::fesetenv(&saved_);
+  }
+
+ private:
+  bool flushes_;
+  std::fenv_t saved_;
+};
+
+// Hands out [0, count) to whichever thread asks next.
+class Tasks {
+ public:
+  explicit Tasks(int64_t count) : count_(count) {}
+
+  template <class Body>
+  void each(Body body) {
+    for (int64_t task; (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_;) body(task);
+  }
+
+ private:
+  const int64_t count_;
+  std::atomic<int64_t> next_{0};
+};
+
+// Runs `worker(tasks)` on up to `threads` threads, and passes on the first exception.
+template <class Worker>
+void run_workers(int64_t count, int threads, Worker worker) {
+  Tasks tasks(count);
+  std::exception_ptr error;
+  std::atomic<bool> failed{false};
+  auto guarded = [&] {
+    DefaultFloatMode mode;
+    try {
+      worker(tasks);
+    } catch (...) {
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
+  };
+  if (threads > 1 && count > 1) {
+    const auto call = [](int64_t, int64_t, void* context) {
+      (*static_cast<decltype(guarded)*>(context))();
+    };
+    torch_threads.parallel_for(0, lesser<int64_t>(threads, count), 1, call, &guarded);
+  } else {
+    guarded();
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+template <class Body>
+void parallel_for(int64_t count, int threads, Body body) {
+  run_workers(count, threads, [&](Tasks& tasks) { tasks.each(body); });
+}
+
+}  // namespace pyg_knn

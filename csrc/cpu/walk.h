@@ -1,0 +1,114 @@
+// Takes one leaf of queries through a tree together. A node is loaded once and bounded for all of
+// them in SIMD; a bit mask carries on those that can still use it. Each query meets the children of
+// a node in its own best order, and never skips a point whose key is less than its worst.
+#pragma once
+
+#include "cpu/tree.h"
+
+namespace pyg_knn {
+
+template <class T, int D, class Collector>
+class Walk {
+  using Node = typename Tree<T, D>::Node;
+  using V = Vector<T>;
+  static constexpr int kVectors = kLeaf / kLanes<T>;
+
+ public:
+  Walk(const Search& search, const Tree<T, D>& points, const Tree<T, D>& queries, const Node& leaf,
+       Collector& collector)
+      : points_(points),
+        home_(search.self == Self::kOrdinary ? nullptr : &leaf),
+        queries_(queries.coordinates(leaf)),
+        count_(leaf.size),
+        cosine_(search.cosine),
+        collector_(collector) {}
+
+  void run() {
+    if (points_.root().size > 0) visit(points_.root(), first_bits(count_));
+  }
+
+ private:
+  bool cosine() const { return D == 0 && cosine_; }
+
+  // The sums of kLeaf pairs, a vector at a time, where `difference(c, i)` is for lanes from i on.
+  template <class Difference>
+  PYG_KNN_INLINE void sum_up(V (&sums)[kVectors], Difference difference) const {
+    for (V& sum : sums) sum = V{};
+    for (int c = 0; c < points_.dim(); ++c) {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) sums[v] = add_term(sums[v], difference(c, v * kLanes<T>));
+    }
+  }
+
+  PYG_KNN_INLINE V query_lanes(int c, int first) const {
+    return load<V>(queries_ + int64_t{c} * count_ + first);
+  }
+
+  PYG_KNN_INLINE uint32_t who_can_use(const Node& node, uint32_t active) const {
+    V bounds[kVectors];
+    sum_up(bounds, [&](int c, int first) {
+      const V query = query_lanes(c, first);
+      return gap(broadcast(node.low()[c]), broadcast(node.high()[c]), query, query);
+    });
+    uint32_t within = 0, beyond_or_tied = 0;
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      const int first = v * kLanes<T>;
+      const V bound = cosine() ? cosine_bound(bounds[v], query_lanes(0, first)) : bounds[v];
+      const V worst = load<V>(collector_.worst_distances() + first);
+      within |= lanes_at_most(bound, worst) << first;
+      beyond_or_tied |= lanes_at_most(worst, bound) << first;
+    }
+    active &= within;
+    for_each_bit(active & beyond_or_tied, [&](int query) {
+      active ^= uint32_t{node.lowest_id >= collector_.worst_index(query)} << query;
+    });
+    return active;
+  }
+
+  void visit(const Node& node, uint32_t active) {
+    active = who_can_use(node, active);
+    if (!active) return;
+    if (!node.children) return scan(node, active);
+    uint32_t nearer_first = 0;
+#pragma GCC unroll 16
+    for (int first = 0; first < kLeaf; first += kLanes<T>) {
+      nearer_first |= lanes_at_most(query_lanes(node.axis, first), broadcast(node.cut)) << first;
+    }
+    if (active & nearer_first) visit(node.children[0], active & nearer_first);
+    visit(node.children[1], active);
+    if (active & ~nearer_first) visit(node.children[0], active & ~nearer_first);
+  }
+
+  void scan(const Node& leaf, uint32_t active) {
+    const T* coordinates = points_.coordinates(leaf);
+    const int64_t size = leaf.size;
+    for_each_bit(active, [&](int query) {
+      V sums[kVectors];
+      sum_up(sums, [&](int c, int first) {
+        return load<V>(coordinates + c * size + first) - queries_[int64_t{c} * count_ + query];
+      });
+      const V worst = broadcast(collector_.worst_distances()[query]);
+      uint32_t chosen = 0;
+      T distances[kLeaf];
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) {
+        const V sum = cosine() ? cosine_sum(sums[v], broadcast(queries_[query])) : sums[v];
+        chosen |= lanes_at_most(sum, worst) << (v * kLanes<T>);
+        store(distances + v * kLanes<T>, sum);
+      }
+      chosen &= first_bits(size) & ~(uint32_t{&leaf == home_} << query);
+      collector_.add(query, chosen, distances, points_.ids(leaf));
+    });
+    collector_.merge_due();
+  }
+
+  const Tree<T, D>& points_;
+  const Node* const home_;  // the leaf where each query is to leave itself out, or null
+  const T* const queries_;
+  const int count_;
+  const bool cosine_;
+  Collector& collector_;
+};
+
+}  // namespace pyg_knn

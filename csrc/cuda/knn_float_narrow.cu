@@ -1,0 +1,8 @@
+#include "cuda/knn_launch.cuh"
+
+namespace pyg_knn {
+
+template void launch_knn<float, 3>(const Search&, const Tree&, const Output&, bool, Stream);
+template void launch_knn<float, 4>(const Search&, const Tree&, const Output&, bool, Stream);
+
+}  // namespace pyg_knn

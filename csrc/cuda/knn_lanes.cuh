@@ -1,0 +1,141 @@
+// kNN with a query for each lane, for small k. The 32 queries of a warp are close together, so they
+// share one traversal and each point is loaded once for all of them.
+//
+// A lane's list is in registers. Candidates within its worst distance wait in shared memory until
+// some lane has a batch of them; then all lanes sort and merge at once, so none idles through
+// another's insertions. The worst key is stale in between, which only lets more candidates wait.
+#pragma once
+
+#include "core/network.h"
+#include "cuda/space.cuh"
+
+namespace pyg_knn {
+
+template <class T, int Slots>
+class LaneLists {
+ public:
+  static constexpr int kBatch = lesser(Slots, 16);
+
+  union Shared {
+    Key<T> waiting[kBatch + kPairStep - 1][kWarp];
+    Key<T> leaving[kBatch][kWarp + 1];
+  };
+
+  // Slots past `wanted` are never replaced, so the worst wanted key is always the first.
+  __device__ __forceinline__ LaneLists(uint32_t wanted, uint32_t excluded, Shared& shared)
+      : excluded_(excluded), shared_(shared), top_(bottom()) {
+#pragma unroll
+    for (int i = 0; i < Slots; ++i) keys_[i] = i < wanted ? no_key<T>() : least_key<T>();
+  }
+
+  __device__ __forceinline__ Key<T> worst() const { return keys_[0]; }
+
+  __device__ __forceinline__ void add(Pair<T> pair) {
+    *top_ = {pair.distance, pair.id};
+    top_ += kWarp;
+  }
+
+  __device__ __forceinline__ bool any_waiting(int count) const {
+    return any_lane(top_ >= bottom() + count * kWarp);
+  }
+
+  __device__ __forceinline__ void merge() {
+    Key<T>* const end = top_;
+    top_ = end > bottom() + kBatch * kWarp ? end - kBatch * kWarp : bottom();
+    const int count = (end - top_) / kWarp;
+    Key<T> fresh[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const Key<T> key = top_[i * kWarp];
+      fresh[i] = i < count && key.index() != excluded_ ? key : no_key<T>();
+    }
+    sort_keys<kBatch>(fresh);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) keep_lesser(keys_[i], fresh[i]);
+    merge_bitonic<Slots, Direction::kDescending>(keys_);
+  }
+
+  // Transposes through shared memory, so that neighbouring lanes write neighbouring slots.
+  __device__ __forceinline__ void write(const Search& search, const Output& output, Row row) {
+#pragma unroll
+    for (int first = 0; first < Slots; first += kBatch) {
+      if (first >= search.k) break;
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < lesser(kBatch, Slots - first); ++i) {
+        shared_.leaving[i][lane()] = keys_[first + i];
+      }
+      __syncwarp();
+      const int i = kBatch - 1 - lane() % kBatch;
+      const uint32_t rank = search.k - 1 - (first + i);  // wraps around for the unused slots
+#pragma unroll 2
+      for (int owner = lane() / kBatch; owner < kWarp; owner += kWarp / kBatch) {
+        const Row theirs{from_lane(row.begin, owner), from_lane(row.length, owner),
+                         from_lane(row.query, owner)};
+        if (rank < theirs.length) output.write(search, theirs, rank, shared_.leaving[i][owner]);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Key<T>* bottom() const { return &shared_.waiting[0][lane()]; }
+
+  const uint32_t excluded_;
+  Shared& shared_;
+  Key<T>* top_;
+  Key<T> keys_[Slots];
+};
+
+// One warp for each 32 queries. Needs k <= Slots.
+template <class Space, int Slots>
+__global__ void __launch_bounds__(kWarp)
+    knn_lanes_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
+                     const __grid_constant__ Output output) {
+  using T = typename Space::Scalar;
+  using Lists = LaneLists<T, Slots>;
+  __shared__ typename Space::Shared space_memory;
+  __shared__ typename Lists::Shared list_memory;
+
+  const bool exists = global_thread() < search.y.size;
+  const uint32_t position = exists ? global_thread() : search.y.size - 1;
+  const uint32_t query = search.y.id(position);
+  const Span own_span = search.x.span_of(search.y.example_at(position));
+  Space space(search, tree, position, space_memory);
+  const bool finite = space.query_is_finite();
+  Lists lists(search.k - (finite && search.self == Self::kFirst), search.excluded(query),
+              list_memory);
+
+  // The queries may belong to several examples, which take turns.
+  for (bool pending = exists && finite && own_span.size() > 0; any_lane(pending);) {
+    const int leader = __ffs(ballot(pending)) - 1;
+    const Span span{from_lane(own_span.begin, leader), from_lane(own_span.end, leader)};
+    const bool active = pending && own_span.begin == span.begin;
+    pending &= !active;
+
+    space.template start<true>(span, active);
+    T limit = active ? kInfinity<T> : -1, reach = kInfinity<T>;
+    for (;;) {
+      const Span tile = space.next(active ? lists.worst() : least_key<T>(), reach);
+      if (tile.size() == 0) break;
+      const int count = space.share(tile, reach);
+      for (int j = 0; j < count; j += kPairStep) {
+        Pair<T> pairs[kPairStep];
+#pragma unroll
+        for (int n = 0; n < kPairStep; ++n) pairs[n] = space.shared_pair(j + n);
+#pragma unroll
+        for (int n = 0; n < kPairStep; ++n) {
+          if (pairs[n].distance <= limit) lists.add(pairs[n]);
+        }
+        if (lists.any_waiting(Lists::kBatch)) {
+          lists.merge();
+          if (active) limit = lists.worst().distance();
+          reach = warp_max_distance(limit);
+        }
+      }
+    }
+  }
+  if (lists.any_waiting(1)) lists.merge();
+  lists.write(search, output, exists ? output.row(search, query) : Row{});
+}
+
+}  // namespace pyg_knn

@@ -1,0 +1,148 @@
+// kNN with a query for each warp: for large k, and for queries too few or too far apart to share a
+// traversal. The list is spread over the lanes, and candidates wait in shared memory until there is
+// a list's worth of them. A row longer than the list is found in several passes, each of which
+// takes only the keys after the last pass's worst.
+#pragma once
+
+#include "core/network.h"
+#include "cuda/space.cuh"
+
+namespace pyg_knn {
+
+// Lane l holds slots [l * PerLane, (l + 1) * PerLane).
+template <class T, int PerLane>
+class WarpList {
+ public:
+  static constexpr int kSlots = kWarp * PerLane;
+
+  struct Shared {
+    Key<T> keys[kSlots + kWarp];
+  };
+
+  // Slots past `wanted` are never replaced, so the worst wanted key is always the first.
+  __device__ __forceinline__ WarpList(uint32_t wanted, Shared& shared) : shared_(shared) {
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) {
+      keys_[i] = lane() * PerLane + i < wanted ? no_key<T>() : least_key<T>();
+    }
+  }
+
+  __device__ __forceinline__ Key<T> worst() const { return from_lane(keys_[0], 0); }
+  __device__ __forceinline__ int waiting() const { return waiting_; }
+
+  __device__ __forceinline__ void add(Key<T> key, bool taken) {
+    const uint32_t lanes = ballot(taken);
+    if (taken) shared_.keys[waiting_ + rank_among(lanes)] = key;
+    waiting_ += __popc(lanes);
+  }
+
+  __device__ __forceinline__ void merge() {
+    const int end = waiting_;
+    waiting_ = greater(end - kSlots, 0);
+    Key<T> fresh[PerLane];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) {
+      const int at = waiting_ + i * kWarp + lane();
+      fresh[i] = at < end ? shared_.keys[at] : no_key<T>();
+    }
+    __syncwarp();
+
+    sort_keys<PerLane>(fresh);
+#pragma unroll 1
+    for (int half = 1; half < kWarp; half *= 2) {
+      // Meeting the other half back to front makes two ascending halves into two bitonic ones.
+      Key<T> mirrored[PerLane];
+#pragma unroll
+      for (int i = 0; i < PerLane; ++i) {
+        mirrored[i] = from_lane(fresh[PerLane - 1 - i], lane() ^ (2 * half - 1));
+      }
+#pragma unroll
+      for (int i = 0; i < PerLane; ++i) keep(fresh[i], mirrored[i], lane() & half);
+      merge_lanes<Direction::kAscending>(fresh, half);
+    }
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) keep_lesser(keys_[i], fresh[i]);
+    merge_lanes<Direction::kDescending>(keys_, kWarp);
+  }
+
+  // Writes the first `count` slots, best first, from rank `first` on.
+  __device__ __forceinline__ void write(const Search& search, const Output& output, Row row,
+                                        uint32_t first, uint32_t count) {
+    const auto padded = [](int slot) { return slot + slot / kWarp; };  // spreads the banks
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) shared_.keys[padded(lane() * PerLane + i)] = keys_[i];
+    __syncwarp();
+    for (uint32_t i = lane(); i < count; i += kWarp) {
+      output.write(search, row, first + i, shared_.keys[padded(count - 1 - i)]);
+    }
+    __syncwarp();
+  }
+
+ private:
+  static __device__ __forceinline__ void keep(Key<T>& mine, Key<T> theirs, bool the_greater) {
+    if ((theirs < mine) != the_greater) mine = theirs;
+  }
+
+  // Sorts the bitonic sequence that each aligned group of `lanes` lanes holds.
+  template <Direction Way>
+  static __device__ __forceinline__ void merge_lanes(Key<T> (&keys)[PerLane], int lanes) {
+#pragma unroll 1
+    for (int mask = lanes / 2; mask > 0; mask /= 2) {
+      const bool the_greater = bool(lane() & mask) == (Way == Direction::kAscending);
+#pragma unroll
+      for (int i = 0; i < PerLane; ++i) {
+        keep(keys[i], from_lane(keys[i], lane() ^ mask), the_greater);
+      }
+    }
+    merge_bitonic<PerLane, Way>(keys);
+  }
+
+  Shared& shared_;
+  int waiting_ = 0;
+  Key<T> keys_[PerLane];
+};
+
+template <class Space, int PerLane>
+__global__ void __launch_bounds__(kWarp)
+    knn_warps_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
+                     const __grid_constant__ Output output) {
+  using T = typename Space::Scalar;
+  using List = WarpList<T, PerLane>;
+  __shared__ typename Space::Shared space_memory;
+  __shared__ typename List::Shared list_memory;
+
+  const uint32_t position = blockIdx.x;
+  const Row row = output.row(search, search.y.id(position));
+  const uint32_t excluded = search.excluded(row.query);
+  const Span span = search.x.span_of(search.y.example_at(position));
+  Space space(search, tree, position, space_memory);
+  const bool finite = space.query_is_finite();
+
+  Key<T> found = least_key<T>();  // the last key of the pass before
+  for (uint32_t first = 0; first < row.length; first += List::kSlots) {
+    const uint32_t count = lesser<uint32_t>(List::kSlots, row.length - first);
+    List list(count - (first == 0 && finite && search.self == Self::kFirst), list_memory);
+    Key<T> worst = list.worst();
+    bool more = finite && found < no_key<T>();
+    if (more) space.template start<false>(span, true);
+    while (more) {
+      const Span tile = space.next(worst, worst.distance());
+      more = tile.size() > 0;
+      if (more) {
+        const Pair<T> pair = space.own_pair(tile);
+        const Key<T> key(pair.distance, pair.id);
+        list.add(key, pair.distance <= worst.distance() && key < worst && pair.id != excluded &&
+                          (first == 0 || found < key));
+      }
+      if (list.waiting() >= (more ? List::kSlots : 1)) {
+        list.merge();
+        worst = list.worst();
+      }
+    }
+    list.write(search, output, row, first, count);
+    found = worst;
+  }
+}
+
+}  // namespace pyg_knn

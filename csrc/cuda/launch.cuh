@@ -1,0 +1,48 @@
+// Checked kernel launches, and scratch memory carved from one allocation.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "core/backend.h"
+
+namespace pyg_knn {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Stream stream,
+            const Arguments&... arguments) {
+  if (blocks == 0) return;
+  kernel<<<blocks, threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+__device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+// Over a null base it only measures, so one piece of code both sizes and lays out the scratch.
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
+
+  template <class T>
+  T* take(size_t count) {
+    const uintptr_t address = base_ + used_;
+    used_ += round_up(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(address);
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  uintptr_t base_;
+  size_t used_ = 0;
+};
+
+}  // namespace pyg_knn

@@ -1,0 +1,225 @@
+// A space joins a warp's queries, a traversal and the metric. It hands a collector one tile of up
+// to 32 points at a time, in either of two shapes:
+//
+//   a query for each lane:  `share(tile)` returns a count, then `shared_pair(j)` gives every lane
+//                           its query's distance to the j-th point;
+//   a query for the warp:   `own_pair(tile)` gives each lane the distance to one point.
+//
+// A distance is NaN where there is no point, or a non-finite one.
+#pragma once
+
+#include "cuda/traversal.cuh"
+
+namespace pyg_knn {
+
+// Collectors take shared pairs in steps of this many, so a count may be overrun by less than it.
+inline constexpr int kPairStep = 4;
+
+template <class T>
+struct Pair {
+  T distance;
+  uint32_t id;
+};
+
+// Up to kMaxTreeDim coordinates, held in registers.
+template <class T, int D>
+class Space {
+  // The id comes first, so that a key is built in place in the registers that this is loaded to.
+  struct alignas(16) Candidate {
+    uint32_t id;
+    Point<T, D> point;
+  };
+
+ public:
+  using Scalar = T;
+
+  struct Shared {
+    Candidate tile[kWarp + kPairStep];
+    typename Walk<T, D>::Shared walk;
+  };
+
+  __device__ __forceinline__ Space(const Search& search, const Tree& tree, uint32_t position,
+                                   Shared& shared)
+      : search_(search),
+        has_tree_(tree.boxes),
+        cosine_(D == kMaxTreeDim && search.cosine),
+        position_(position),
+        query_(Point<T, D>::load(search.y, position, search.dim)),
+        shared_(shared),
+        scan_({0, 0}),
+        walk_(tree, cosine_, shared.walk) {}
+
+  __device__ __forceinline__ bool query_is_finite() const { return query_.finite(); }
+
+  // Starts on the points of `span`, for the lanes that are `active`.
+  template <bool QueryPerLane>
+  __device__ __forceinline__ void start(Span span, bool active) {
+    scan_ = Scan(span);
+    walks_ = has_tree_ && span.size() > kLargestScan;
+    if (!walks_) return;
+    auto box = Box<T, D>::around(query_, 0, active);
+    if constexpr (QueryPerLane) box = box.over_lanes();
+    const uint32_t home = from_lane(position_, __ffs(ballot(active)) - 1);
+    walk_.start(span, box, search_.same ? home : kNoIndex);
+  }
+
+  __device__ __forceinline__ Span next(Key<T> worst, T reach) {
+    return walks_ ? walk_.next(query_, worst, reach) : scan_.next();
+  }
+
+  // About half of a leaf's points are out of every query's reach, and are dropped here.
+  __device__ __forceinline__ int share(Span tile, T reach) {
+    const Candidate candidate = load(tile);
+    const bool kept = lane() < tile.size() && (!walks_ || walk_.bound_to(candidate.point) <= reach);
+    const uint32_t lanes = ballot(kept);
+    const int count = __popc(lanes);
+    __syncwarp();
+    if (kept) shared_.tile[rank_among(lanes)] = candidate;
+    if (lane() < kPairStep) shared_.tile[count + lane()] = {kNoIndex, {kNaN<T>}};
+    __syncwarp();
+    return count;
+  }
+
+  __device__ __forceinline__ Pair<T> shared_pair(int j) const { return pair_with(shared_.tile[j]); }
+
+  __device__ __forceinline__ Pair<T> own_pair(Span tile) const { return pair_with(load(tile)); }
+
+ private:
+  // Walking an example of this size would visit all of its leaves anyway.
+  static constexpr uint32_t kLargestScan = 2 * kWarp;
+
+  __device__ __forceinline__ Candidate load(Span tile) const {
+    if (lane() >= tile.size()) return {kNoIndex, {kNaN<T>}};
+    const uint32_t position = tile.begin + lane();
+    return {search_.x.id(position), Point<T, D>::load(search_.x, position, search_.dim)};
+  }
+
+  __device__ __forceinline__ Pair<T> pair_with(Candidate candidate) const {
+    T sum = 0;
+#pragma unroll
+    for (int c = 0; c < D; ++c) sum = add_term(sum, candidate.point.at[c] - query_.at[c]);
+    return {cosine_ ? cosine_sum(sum, query_.at[0]) : sum, candidate.id};
+  }
+
+  const Search& search_;
+  const bool has_tree_, cosine_;
+  const uint32_t position_;
+  const Point<T, D> query_;
+  Shared& shared_;
+  bool walks_;
+  Scan scan_;
+  Walk<T, D> walk_;
+};
+
+// Any number of coordinates, always scanned. They pass through shared memory a slab at a time,
+// which turns coalesced reads of rows into reads of one coordinate across 32 rows.
+template <class T>
+class Space<T, 0> {
+  static constexpr int kSlab = 16;
+  static constexpr int kPitch = kWarp + 16 / sizeof(T);  // spreads banks, keeps rows aligned
+  using Slab = T[kSlab][kPitch];
+
+ public:
+  using Scalar = T;
+
+  struct Shared {
+    union {
+      struct {
+        alignas(16) Slab points;
+        Slab queries;
+      };
+      T sums[kWarp][kWarp];
+    };
+    uint32_t ids[kWarp];
+  };
+
+  __device__ __forceinline__ Space(const Search& search, const Tree&, uint32_t position,
+                                   Shared& shared)
+      : search_(search),
+        query_(search.y.row<T>(position, search.dim)),
+        queries_{from_lane(position, 0), from_lane(position, kWarp - 1) + 1},
+        shared_(shared),
+        scan_({0, 0}) {}
+
+  __device__ __forceinline__ bool query_is_finite() const {
+    return !any_non_finite(query_, search_.dim, {0, 1});
+  }
+
+  template <bool QueryPerLane>
+  __device__ __forceinline__ void start(Span span, bool) {
+    scan_ = Scan(span);
+  }
+
+  __device__ __forceinline__ Span next(Key<T>, T) { return scan_.next(); }
+
+  __device__ __forceinline__ int share(Span tile, T) {
+    T sums[kWarp] = {};
+    for (int first = 0; first < search_.dim; first += kSlab) {
+      __syncwarp();
+      stage(search_.x, tile, first, shared_.points);
+      stage(search_.y, queries_, first, shared_.queries);
+      __syncwarp();
+      const int count = lesser(kSlab, search_.dim - first);
+#pragma unroll 2
+      for (int c = 0; c < count; ++c) {
+        const T coordinate = shared_.queries[c][lane()];
+#pragma unroll
+        for (int j = 0; j < kWarp; ++j) {
+          sums[j] = add_term(sums[j], shared_.points[c][j] - coordinate);
+        }
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < kWarp; ++j) shared_.sums[j][lane()] = finish(sums[j]);
+    shared_.ids[lane()] = own_id(tile);
+    __syncwarp();
+    return tile.size();
+  }
+
+  __device__ __forceinline__ Pair<T> shared_pair(int j) const {
+    return {shared_.sums[j][lane()], shared_.ids[j]};
+  }
+
+  __device__ __forceinline__ Pair<T> own_pair(Span tile) {
+    T sum = 0;
+    for (int first = 0; first < search_.dim; first += kSlab) {
+      __syncwarp();
+      stage(search_.x, tile, first, shared_.points);
+      __syncwarp();
+      const int count = lesser(kSlab, search_.dim - first);
+      for (int c = 0; c < count; ++c) {
+        sum = add_term(sum, shared_.points[c][lane()] - query_[first + c]);
+      }
+    }
+    return {finish(sum), own_id(tile)};
+  }
+
+ private:
+  __device__ __forceinline__ void stage(const Cloud& cloud, Span rows, int first, Slab& slab) {
+    const int c = lane() % kSlab;
+#pragma unroll
+    for (int n = 0; n < kSlab; ++n) {
+      const uint32_t j = n * (kWarp / kSlab) + lane() / kSlab;
+      const bool exists = j < rows.size() && first + c < search_.dim;
+      slab[c][j] =
+          exists ? poison_infinity(cloud.row<T>(rows.begin + j, search_.dim)[first + c]) : kNaN<T>;
+    }
+  }
+
+  __device__ __forceinline__ T finish(T sum) const {
+    return search_.cosine ? cosine_sum(sum, query_[0]) : sum;
+  }
+
+  __device__ __forceinline__ uint32_t own_id(Span tile) const {
+    return lane() < tile.size() ? search_.x.id(tile.begin + lane()) : kNoIndex;
+  }
+
+  const Search& search_;
+  const T* query_;
+  const Span queries_;
+  Shared& shared_;
+  Scan scan_;
+};
+
+}  // namespace pyg_knn

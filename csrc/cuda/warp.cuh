@@ -1,0 +1,58 @@
+// Warp-wide primitives. All 32 lanes make every call.
+#pragma once
+
+#include "core/key.h"
+
+namespace pyg_knn {
+
+inline constexpr int kWarp = 32;
+inline constexpr uint32_t kAllLanes = 0xffffffff;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
+__device__ __forceinline__ uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+__device__ __forceinline__ bool any_lane(bool vote) { return __any_sync(kAllLanes, vote); }
+
+// How many of `lanes` precede this one.
+__device__ __forceinline__ int rank_among(uint32_t lanes) {
+  return __popc(lanes & ((1u << lane()) - 1));
+}
+
+template <class V>
+__device__ __forceinline__ V from_lane(V value, int source) {
+  return __shfl_sync(kAllLanes, value, source);
+}
+
+template <class T>
+__device__ __forceinline__ Key<T> from_lane(Key<T> key, int source) {
+  return {from_lane(key.distance(), source), from_lane(key.index(), source)};
+}
+
+// Reduces over each aligned group of `Lanes` lanes.
+template <int Lanes = kWarp, class V, class Combine>
+__device__ __forceinline__ V reduce_lanes(V value, Combine combine) {
+#pragma unroll
+  for (int mask = Lanes / 2; mask > 0; mask /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, mask));
+  }
+  return value;
+}
+
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kAllLanes, value);
+#else
+  return reduce_lanes(value, [](uint32_t a, uint32_t b) { return lesser(a, b); });
+#endif
+}
+
+// The largest of values that are negative only where they are to be ignored, and never NaN.
+template <class T>
+__device__ __forceinline__ T warp_max_distance(T value) {
+  if constexpr (sizeof(T) == 4) {
+    return bit_cast<float>(~warp_min(~bit_cast<uint32_t>(fmaxf(value, 0.0f)) | 0x80000000));
+  } else {
+    return reduce_lanes(value, [](T a, T b) { return greater(a, b); });
+  }
+}
+
+}  // namespace pyg_knn

@@ -1,0 +1,81 @@
+"""Conversions between the two descriptions of a ragged batch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pyg_knn.backends import Backend
+from pyg_knn.ops import checks
+from pyg_knn.ops.cloud import address, dense
+from pyg_knn.ops.library import define, dynamic_size
+from pyg_knn.ops.search import Self, Survey
+
+
+def batch_to_ptr(batch: Tensor, batch_size: int | None = None) -> Tensor:
+    """The int64 offsets of the examples in a sorted batch vector.
+
+    With `batch_size` nothing is read back from a GPU.
+
+    >>> batch_to_ptr(torch.tensor([0, 0, 2]), batch_size=4)
+    tensor([0, 2, 2, 3, 3])
+    """
+    return _batch_to_ptr(checks.as_tensor("batch", batch), checks.as_batch_size(batch_size))
+
+
+def ptr_to_batch(ptr: checks.Ptr) -> Tensor:
+    """The int64 batch vector of the examples that start at these offsets.
+
+    >>> ptr_to_batch([0, 2, 2, 3])
+    tensor([0, 0, 2])
+    """
+    return _ptr_to_batch(checks.as_tensor("ptr", checks.as_ptr("ptr", ptr)))
+
+
+def _batch_to_ptr_kernel(backend: Backend, batch: Tensor, batch_size: int | None) -> Tensor:
+    checks.check_index("batch", batch)
+    checks.check_size("batch", len(batch))
+    batch = dense(batch, torch.int64, batch.device)
+    waits = batch_size is None
+    if batch_size is None:
+        batch_size = int(batch[-1]) + 1 if len(batch) else 0
+    # The survey of points without coordinates checks the batch vector alone.
+    cloud = (0, 0, address(batch), 0, len(batch), 0)
+    search = (cloud, cloud, 0, False, False, Self.ORDINARY, 0)
+    mailbox = backend.mailbox() if waits else 0
+    found = backend.kernels.survey(search, batch_size - 1, mailbox, backend.stream())
+    if found is not None and Survey(*found).irregular:
+        checks.check_ascending("batch", batch)
+        checks.check_batch_values("batch", batch, batch_size)
+    checks.check_size("ptr", batch_size + 1)
+    return torch.searchsorted(batch, torch.arange(batch_size + 1, device=batch.device))
+
+
+def _batch_to_ptr_fake(batch: Tensor, batch_size: int | None) -> Tensor:
+    examples = dynamic_size() if batch_size is None else batch_size
+    return batch.new_empty(examples + 1, dtype=torch.int64)
+
+
+def _ptr_to_batch_kernel(backend: Backend, ptr: Tensor) -> Tensor:
+    checks.check_index("ptr", ptr)
+    on_host = ptr.cpu()
+    checks.check_ptr_values("ptr", on_host)
+    size = int(on_host[-1])
+    checks.check_size("batch", size)
+    if ptr.is_cpu:
+        return torch.repeat_interleave(ptr.long().diff(), output_size=size)
+    # On a GPU, repeat_interleave gives each example to one warp, however large it is.
+    ends = dense(ptr[1:], torch.int64, ptr.device)
+    return torch.searchsorted(ends, torch.arange(size, device=ptr.device), right=True)
+
+
+_batch_to_ptr = define(
+    "batch_to_ptr(Tensor batch, SymInt? batch_size) -> Tensor",
+    _batch_to_ptr_kernel,
+    _batch_to_ptr_fake,
+)
+_ptr_to_batch = define(
+    "ptr_to_batch(Tensor ptr) -> Tensor",
+    _ptr_to_batch_kernel,
+    lambda ptr: ptr.new_empty(dynamic_size(), dtype=torch.int64),
+)

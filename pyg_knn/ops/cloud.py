@@ -1,0 +1,85 @@
+"""A ragged batch of points, checked and laid out as csrc/core/cloud.h reads it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pyg_knn.backends import Backend
+from pyg_knn.ops import checks
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def dense(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Spends no tensor operation on the usual input."""
+    if tensor.dtype != dtype or tensor.device != device:
+        tensor = tensor.to(device, dtype)
+    return tensor.contiguous()
+
+
+class Cloud:
+    """`name` is the argument that holds the points; `suffix` follows "batch" and "ptr" in theirs."""
+
+    __slots__ = ("batch", "dim", "ids", "points", "ptr", "size", "suffix")
+
+    def __init__(
+        self,
+        name: str,
+        suffix: str,
+        points: Tensor,
+        batch: Tensor | None,
+        ptr: Tensor | None,
+        dtype: torch.dtype,
+    ) -> None:
+        shape, device = points.shape, points.device
+        self.size, self.dim = shape[0], shape[1] if len(shape) == 2 else 1
+        checks.check_size(name, self.size)
+        if batch is not None:
+            if ptr is not None:
+                raise ValueError(f"give 'batch{suffix}' or 'ptr{suffix}', not both")
+            checks.check_index("batch" + suffix, batch)
+            if batch.numel() != self.size:
+                raise ValueError(
+                    f"'batch{suffix}' has {batch.numel()} entries, but '{name}' has {self.size} rows"
+                )
+            batch = dense(batch, torch.int64, device)
+        elif ptr is not None:
+            checks.check_index("ptr" + suffix, ptr)
+            checks.check_size("ptr" + suffix, ptr.numel())
+            if ptr.numel() == 0 or ptr.device != device:
+                checks.check_ptr_values("ptr" + suffix, ptr, self.size)
+            ptr = dense(ptr, torch.int64, device)
+        self.points = dense(points, dtype, device)
+        self.batch, self.ptr, self.suffix = batch, ptr, suffix
+        self.ids: Tensor | None = None
+
+    def fields(self) -> tuple[int, ...]:
+        ptr_size = 0 if self.ptr is None else self.ptr.numel()
+        return (
+            self.points.data_ptr(),
+            address(self.ids),
+            address(self.batch),
+            address(self.ptr),
+            self.size,
+            ptr_size,
+        )
+
+    def normalise(self, backend: Backend) -> None:
+        """Replaces the points by the unit vectors that cosine search compares."""
+        units, is_double = torch.empty_like(self.points), self.points.dtype == torch.float64
+        backend.kernels.unit_vectors(
+            address(self.points), address(units), self.size, self.dim, is_double, backend.stream()
+        )
+        self.points = units
+
+    def sort_or_raise(self, batch_size: int | None) -> None:
+        """For an irregular input: raises if it is bad, and sorts the points if it is not."""
+        if self.ptr is not None:
+            checks.check_ptr_values("ptr" + self.suffix, self.ptr, self.size)
+        if self.batch is not None:
+            checks.check_batch_values("batch" + self.suffix, self.batch, batch_size)
+            self.batch, order = self.batch.sort()
+            self.points, self.ids = self.points.index_select(0, order), order.int()

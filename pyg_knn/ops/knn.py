@@ -1,0 +1,246 @@
+"""The k nearest neighbours, as edges or as tables. docs/reference.md has the rules in full."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_knn.backends import Backend
+from pyg_knn.ops import checks
+from pyg_knn.ops.checks import Ptr, as_batch, as_batch_size, as_count, as_ptr, as_tensor
+from pyg_knn.ops.cloud import Cloud
+from pyg_knn.ops.distance import as_rows, pair_distance
+from pyg_knn.ops.library import LIBRARY, define, dynamic_size
+from pyg_knn.ops.search import Search, Self, cloud_pair
+
+
+def knn(
+    x: Tensor,
+    y: Tensor,
+    k: int,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+    ptr_x: Ptr | None = None,
+    ptr_y: Ptr | None = None,
+    p: float = 2.0,
+) -> Tensor:
+    """For each query in `y`, the `k` nearest points of its example in `x`.
+
+    Returns int64 `[2, E]`: row 0 is the query, ascending, and row 1 the point, ascending by
+    (distance, index). An example with too few points gives fewer edges.
+
+    >>> x = torch.tensor([[0.0, 0.0], [1.0, 0.0], [5.0, 5.0]])
+    >>> knn(x, torch.tensor([[4.0, 4.0]]), 2)
+    tensor([[0, 0],
+            [2, 1]])
+    """
+    return _knn(*_arguments(x, y, k, batch_x, batch_y, cosine, batch_size, ptr_x, ptr_y, p))
+
+
+def knn_graph(
+    x: Tensor,
+    k: int,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    flow: str = "source_to_target",
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+    ptr: Ptr | None = None,
+    p: float = 2.0,
+) -> Tensor:
+    """The edges to each point from the `k` nearest points of its example.
+
+    Returns int64 `[2, E]` as `[neighbour, centre]`, or the reverse for `flow="target_to_source"`.
+    With `loop`, a point is its own first neighbour; without, it never is one.
+
+    >>> knn_graph(torch.tensor([0.0, 1.0, 3.0]), 1)
+    tensor([[1, 0, 1],
+            [0, 1, 2]])
+    """
+    _check_p(p)
+    return _knn_graph(
+        as_tensor("x", x),
+        as_count("k", k),
+        as_batch("batch", batch),
+        as_ptr("ptr", ptr),
+        as_batch_size(batch_size),
+        bool(cosine),
+        bool(loop),
+        checks.is_source_to_target(flow),
+    )
+
+
+def knn_table(
+    x: Tensor,
+    y: Tensor,
+    k: int,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+    ptr_x: Ptr | None = None,
+    ptr_y: Ptr | None = None,
+    p: float = 2.0,
+) -> tuple[Tensor, Tensor]:
+    """The search of `knn` as `(index, distance)`, each `[len(y), k]` and padded with -1 and inf.
+
+    The distances are true ones, not squared, and are differentiable. With no batch, or with ptrs
+    on the GPU, nothing is read back, so the call can be captured in a CUDA graph.
+
+    >>> knn_table(torch.tensor([0.0, 3.0]), torch.tensor([2.0]), 3)
+    (tensor([[ 1,  0, -1]]), tensor([[1., 2., inf]]))
+    """
+    return _knn_table(*_arguments(x, y, k, batch_x, batch_y, cosine, batch_size, ptr_x, ptr_y, p))
+
+
+def nearest(
+    x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None
+) -> Tensor:
+    """For each point of `x`, the index of the nearest point of its example in `y`.
+
+    Raises `ValueError` if a point has none.
+
+    >>> nearest(torch.tensor([0.0, 9.0, 4.0]), torch.tensor([10.0, 1.0]))
+    tensor([1, 0, 1])
+    """
+    return _nearest(
+        as_tensor("x", x),
+        as_tensor("y", y),
+        as_batch("batch_x", batch_x),
+        as_batch("batch_y", batch_y),
+    )
+
+
+def _check_p(p: float) -> None:
+    if p != 2:
+        raise ValueError(f"'p' must be 2: no other Minkowski order is implemented (got {p!r})")
+
+
+def _arguments(
+    x: Tensor,
+    y: Tensor,
+    k: int,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
+    cosine: bool,
+    batch_size: int | None,
+    ptr_x: Ptr | None,
+    ptr_y: Ptr | None,
+    p: float,
+) -> tuple[Any, ...]:
+    """In the order of _ARGUMENTS."""
+    _check_p(p)
+    return (
+        as_tensor("x", x),
+        as_tensor("y", y),
+        as_batch("batch_x", batch_x),
+        as_batch("batch_y", batch_y),
+        as_ptr("ptr_x", ptr_x),
+        as_ptr("ptr_y", ptr_y),
+        as_count("k", k),
+        bool(cosine),
+        as_batch_size(batch_size),
+    )
+
+
+_ARGUMENTS = (
+    "Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, Tensor? ptr_x, Tensor? ptr_y, "
+    "SymInt k, bool cosine, SymInt? batch_size"
+)
+
+
+def _search(backend: Backend, *arguments: Any) -> Search:
+    return Search(backend, *cloud_pair(*arguments[:6]), *arguments[6:])
+
+
+def _knn_graph_kernel(
+    backend: Backend,
+    x: Tensor,
+    k: int,
+    batch: Tensor | None,
+    ptr: Tensor | None,
+    batch_size: int | None,
+    cosine: bool,
+    loop: bool,
+    source_to_target: bool,
+) -> Tensor:
+    cloud = Cloud("x", "", x, batch, ptr, checks.check_points("x", x))
+    own = Self.FIRST if loop else Self.SKIPPED
+    search = Search(backend, cloud, cloud, k, cosine, batch_size, own)
+    return search.edges(neighbour_row=0 if source_to_target else 1)
+
+
+def _nearest_kernel(
+    backend: Backend, x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None
+) -> Tensor:
+    queries, points = cloud_pair(x, y, batch_x, batch_y, None, None)
+    index, served = Search(backend, points, queries, 1).edges(neighbour_row=0)
+    if len(index) < len(x):
+        # The queries ascend, so they equal their places up to the first that is missing.
+        missing = int((served == torch.arange(len(served), device=x.device)).sum())
+        raise ValueError(
+            f"point {missing} of 'x' has no nearest point: "
+            "it is not finite, or its example has no finite point in 'y'"
+        )
+    return index.clone()
+
+
+def _edges_fake(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((2, dynamic_size()), dtype=torch.int64)
+
+
+def _table_fake(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(checks.check_points("x", x), checks.check_points("y", y))
+    shape = (y.shape[0], rest[-3])
+    return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=dtype)
+
+
+def _table_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1], output[0])
+    ctx.cosine = inputs[-2]
+
+
+def _table_backward(ctx: Any, _: Tensor, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, y, index = ctx.saved_tensors
+
+    def distances(x: Tensor, y: Tensor) -> Tensor:
+        # Padding gathers an extra row of zeros, and no NaN may meet its zero gradient.
+        points = torch.nn.functional.pad(x, (0, 0, 0, 1))[index]
+        return pair_distance(points, y.nan_to_num(0, 0, 0)[:, None], ctx.cosine)
+
+    pull_back = torch.func.vjp(distances, as_rows(x), as_rows(y))[1]
+    of_x, of_y = pull_back(gradient.where(index >= 0, 0))
+    return of_x.reshape(x.shape), of_y.reshape(y.shape), *[None] * 7
+
+
+_knn = define(
+    f"knn({_ARGUMENTS}) -> Tensor",
+    lambda *arguments: _search(*arguments).edges(neighbour_row=1),
+    _edges_fake,
+)
+_knn_graph = define(
+    "knn_graph(Tensor x, SymInt k, Tensor? batch, Tensor? ptr, SymInt? batch_size, bool cosine, "
+    "bool loop, bool source_to_target) -> Tensor",
+    _knn_graph_kernel,
+    _edges_fake,
+)
+_knn_table = define(
+    f"knn_table({_ARGUMENTS}) -> (Tensor, Tensor)",
+    lambda *arguments: _search(*arguments).table(),
+    _table_fake,
+)
+_nearest = define(
+    "nearest(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor",
+    _nearest_kernel,
+    lambda x, *_: x.new_empty(x.shape[0], dtype=torch.int64),
+)
+torch.library.register_autograd(
+    "pyg_knn::knn_table", _table_backward, setup_context=_table_setup, lib=LIBRARY
+)

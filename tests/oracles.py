@@ -1,0 +1,89 @@
+"""Brute-force answers that share no code with the package, and clouds that are hard on it."""
+
+import numpy as np
+import torch
+
+
+def fused_square(difference, total):
+    """float32 fma(difference, difference, total), from float64 rounded to odd."""
+    product, total = difference.astype(np.float64) ** 2, total.astype(np.float64)
+    near = product + total
+    lost = np.minimum(product, total) - (near - np.maximum(product, total))
+    inexact = np.isfinite(near) & (lost != 0) & (near.view(np.int64) % 2 == 0)
+    odd = np.nextafter(near, np.where(lost > 0, np.inf, -np.inf))
+    return np.where(inexact, odd, near).astype(np.float32)
+
+
+def squared_distances(x, y):
+    """`[len(y), len(x)]`: the documented formula for float32, and plain float64 otherwise."""
+    single = x.dtype == np.float32
+    total = np.zeros((len(y), len(x)), np.float32 if single else np.float64)
+    for c in range(x.shape[1]):
+        difference = x[None, :, c].astype(total.dtype) - y[:, None, c]
+        total = fused_square(difference, total) if single else total + difference**2
+    return total
+
+
+def brute_knn(x, y, k, batch_x=None, batch_y=None, loop=None):
+    """`[query, point]` edges. Unless `loop` is None, `y` is `x` and these are a graph's."""
+    x, y = (points.cpu().numpy() for points in (x, y))
+    with np.errstate(all="ignore"):
+        distance = squared_distances(x, y)
+    allowed = np.isfinite(y).all(1)[:, None] & np.isfinite(x).all(1)
+    if batch_x is not None:
+        allowed &= batch_y.cpu().numpy()[:, None] == batch_x.cpu().numpy()
+    if loop:
+        np.fill_diagonal(distance, -1)
+    elif loop is not None:
+        np.fill_diagonal(allowed, False)
+    index = np.argsort(np.where(allowed, distance, np.nan), axis=1, kind="stable")[:, :k]
+    kept = np.take_along_axis(allowed, index, 1)
+    return torch.from_numpy(np.stack([kept.nonzero()[0], index[kept]]))
+
+
+def brute_graph(x, k, batch=None, loop=False):
+    return brute_knn(x, x, k, batch, batch, loop).flip(0)
+
+
+def cosine_distances(x, y):
+    x, y = (torch.nn.functional.normalize(v.cpu().double(), eps=1e-300) for v in (x, y))
+    return 1 - y @ x.T
+
+
+def lattice(n, dim):
+    side = int(np.ceil(n ** (1 / dim)))
+    cells = torch.randperm(n)[:, None] // side ** torch.arange(min(dim, 12)) % side
+    return torch.nn.functional.pad(cells * 0.1, (0, max(dim - 12, 0)))
+
+
+def with_rows(points, share, value):
+    chosen = torch.rand(len(points)) < share
+    points[chosen, torch.randint(points.size(1), (int(chosen.sum()),))] = value
+    return points
+
+
+def outlier(n, dim, far):
+    points = torch.rand(n, dim)
+    points[:1] = far
+    return points
+
+
+CLOUDS = {
+    "gauss": torch.randn,
+    "equal": torch.ones,
+    "lattice": lattice,
+    "duplicates": lambda n, dim: torch.randint(3, (n, dim)).float(),
+    "line": lambda n, dim: torch.rand(n, 1).repeat(1, dim),
+    "outlier": lambda n, dim: outlier(n, dim, 1e9),
+    "overflow": lambda n, dim: outlier(n, dim, 3e38),
+    "far_clusters": lambda n, dim: torch.randn(n, dim) + 1e5 * torch.randint(3, (n, 1)),
+    "exponents": lambda n, dim: 2.0 ** torch.randint(-120, 60, (n, dim)),
+    "non_finite": lambda n, dim: with_rows(
+        with_rows(with_rows(torch.randn(n, dim), 0.1, torch.nan), 0.1, torch.inf), 0.1, -torch.inf
+    ),
+    "mostly_nan": lambda n, dim: with_rows(torch.randn(n, dim), 0.98, torch.nan),
+}
+
+
+def batch_of(sizes):
+    return torch.repeat_interleave(torch.tensor(sizes, dtype=torch.int64))
