@@ -66,6 +66,11 @@ def load_cpu(instruction_set: str) -> Backend:
     return Backend(kernels)
 
 
+if find_spec("pyg_knn._cpu_baseline") is None:
+    raise ImportError(
+        f"{os.path.dirname(__file__)} is pyg_knn's source, with no kernels built for this Python: "
+        "start Python in another folder, or run `pip install -e .` here"
+    )
 INSTRUCTION_SET = os.environ.get("PYG_KNN_ISA") or instruction_sets()[-1]
 cpu = load_cpu(INSTRUCTION_SET)
 

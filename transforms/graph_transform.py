@@ -127,7 +127,7 @@ def _length(data: Any, store: BaseStorage, key: str) -> int | None:
 
 def _records(data: Any, name: str, store: BaseStorage) -> dict[str, Any]:
     """What collation noted about a store's attributes; nothing if `data` is not a batch."""
-    records = getattr(data, name, {})
+    records = vars(data.stores[0]).get(name, {})  # HeteroData reads `data.*_dict` as a query
     return records if store._key is None else records.get(store._key, {})
 
 

@@ -23,7 +23,7 @@ class LaneLists {
 
   // Slots past `wanted` are never replaced, so the worst wanted key is always the first.
   __device__ __forceinline__ LaneLists(uint32_t wanted, uint32_t excluded, Shared& shared)
-      : excluded_(excluded), shared_(shared), top_(bottom()) {
+      : excluded_(excluded), shared_(shared), top_(lane() * sizeof(Key<T>)) {
 #pragma unroll
     for (int i = 0; i < Slots; ++i) keys_[i] = i < wanted ? no_key<T>() : least_key<T>();
   }
@@ -31,22 +31,21 @@ class LaneLists {
   __device__ __forceinline__ Key<T> worst() const { return keys_[0]; }
 
   __device__ __forceinline__ void add(Pair<T> pair) {
-    *top_ = {pair.distance, pair.id};
-    top_ += kWarp;
+    waiting_at(top_) = {pair.distance, pair.id};
+    top_ += kPitch;
   }
 
   __device__ __forceinline__ bool any_waiting(int count) const {
-    return any_lane(top_ >= bottom() + count * kWarp);
+    return any_lane(top_ >= count * kPitch);
   }
 
   __device__ __forceinline__ void merge() {
-    Key<T>* const end = top_;
-    top_ = end > bottom() + kBatch * kWarp ? end - kBatch * kWarp : bottom();
-    const int count = (end - top_) / kWarp;
+    const int count = lesser<int>(top_ / kPitch, kBatch);
+    top_ -= count * kPitch;
     Key<T> fresh[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const Key<T> key = top_[i * kWarp];
+      const Key<T> key = waiting_at(top_ + i * kPitch);
       fresh[i] = i < count && key.index() != excluded_ ? key : no_key<T>();
     }
     sort_keys<kBatch>(fresh);
@@ -78,17 +77,21 @@ class LaneLists {
   }
 
  private:
-  __device__ __forceinline__ Key<T>* bottom() const { return &shared_.waiting[0][lane()]; }
+  static constexpr uint32_t kPitch = kWarp * sizeof(Key<T>);
+
+  __device__ __forceinline__ Key<T>& waiting_at(uint32_t offset) const {
+    return *reinterpret_cast<Key<T>*>(reinterpret_cast<char*>(shared_.waiting) + offset);
+  }
 
   const uint32_t excluded_;
   Shared& shared_;
-  Key<T>* top_;
+  uint32_t top_;  // in bytes, which makes `add` a store and one addition
   Key<T> keys_[Slots];
 };
 
 // One warp for each 32 queries. Needs k <= Slots.
 template <class Space, int Slots>
-__global__ void __launch_bounds__(kWarp)
+__global__ void __launch_bounds__(kWarp, Slots <= 16 && sizeof(typename Space::Shared) < 2800 ? MINB : 1)
     knn_lanes_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
                      const __grid_constant__ Output output) {
   using T = typename Space::Scalar;
@@ -107,8 +110,8 @@ __global__ void __launch_bounds__(kWarp)
 
   // The queries may belong to several examples, which take turns.
   for (bool pending = exists && finite && own_span.size() > 0; any_lane(pending);) {
-    const int leader = __ffs(ballot(pending)) - 1;
-    const Span span{from_lane(own_span.begin, leader), from_lane(own_span.end, leader)};
+    const Span span{warp_min(pending ? own_span.begin : kNoIndex),
+                    warp_min(pending ? own_span.end : kNoIndex)};
     const bool active = pending && own_span.begin == span.begin;
     pending &= !active;
 

@@ -59,7 +59,7 @@ class Space {
     if (!walks_) return;
     auto box = Box<T, D>::around(query_, 0, active);
     if constexpr (QueryPerLane) box = box.over_lanes();
-    const uint32_t home = from_lane(position_, __ffs(ballot(active)) - 1);
+    const uint32_t home = warp_min(active ? position_ : kNoIndex);
     walk_.start(span, box, search_.same ? home : kNoIndex);
   }
 

@@ -52,8 +52,8 @@ def _batch_to_ptr_kernel(backend: Backend, batch: Tensor, batch_size: int | None
 
 
 def _batch_to_ptr_fake(batch: Tensor, batch_size: int | None) -> Tensor:
-    examples = dynamic_size() if batch_size is None else batch_size
-    return batch.new_empty(examples + 1, dtype=torch.int64)
+    size = dynamic_size() if batch_size is None else batch_size + 1
+    return batch.new_empty(size, dtype=torch.int64)
 
 
 def _ptr_to_batch_kernel(backend: Backend, ptr: Tensor) -> Tensor:

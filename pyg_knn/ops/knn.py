@@ -97,7 +97,9 @@ def knn_table(
     >>> knn_table(torch.tensor([0.0, 3.0]), torch.tensor([2.0]), 3)
     (tensor([[ 1,  0, -1]]), tensor([[1., 2., inf]]))
     """
-    return _knn_table(*_arguments(x, y, k, batch_x, batch_y, cosine, batch_size, ptr_x, ptr_y, p))
+    arguments = _arguments(x, y, k, batch_x, batch_y, cosine, batch_size, ptr_x, ptr_y, p)
+    distance, index = _knn_table(*arguments)
+    return index, distance
 
 
 def nearest(
@@ -199,15 +201,15 @@ def _edges_fake(x: Tensor, *_: Any) -> Tensor:
 def _table_fake(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(checks.check_points("x", x), checks.check_points("y", y))
     shape = (y.shape[0], rest[-3])
-    return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=dtype)
+    return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.int64)
 
 
 def _table_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], output[0])
+    ctx.save_for_backward(inputs[0], inputs[1], output[1])
     ctx.cosine = inputs[-2]
 
 
-def _table_backward(ctx: Any, _: Tensor, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _table_backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, y, index = ctx.saved_tensors
 
     def distances(x: Tensor, y: Tensor) -> Tensor:
@@ -231,6 +233,7 @@ _knn_graph = define(
     _knn_graph_kernel,
     _edges_fake,
 )
+# The distances come first, as in torch.topk: opcheck cannot differentiate the other order.
 _knn_table = define(
     f"knn_table({_ARGUMENTS}) -> (Tensor, Tensor)",
     lambda *arguments: _search(*arguments).table(),

@@ -144,19 +144,19 @@ class Search:
         return edges[:, edges[neighbour_row] >= 0] if survey.non_finite else edges
 
     def table(self) -> tuple[Tensor, Tensor]:
-        """`[queries, k]` indices and distances."""
+        """`[queries, k]` distances and indices."""
         # Only the host can sort an unsorted batch vector.
         survey = self.survey(wait=self.points.batch is not None or self.queries.batch is not None)
         count, width = self.queries.size, survey.widest
         tables = [
             allocate((count, self.k), dtype, self.device, count * self.k)
-            for dtype in (torch.int64, self.dtype)
+            for dtype in (self.dtype, torch.int64)
         ]
         found = tables if width == self.k else [table.new_empty(count, width) for table in tables]
         if count * width > 0:
-            self.run(survey, (address(found[0]), 0, address(found[1]), 0))
+            self.run(survey, (address(found[1]), 0, address(found[0]), 0))
         if width < self.k:
-            for table, part, padding in zip(tables, found, (-1, torch.inf), strict=True):
+            for table, part, padding in zip(tables, found, (torch.inf, -1), strict=True):
                 table[:, :width] = part
                 table[:, width:].fill_(padding)
         return tables[0], tables[1]

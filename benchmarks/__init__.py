@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks` from the root of the repository."""
