@@ -24,7 +24,7 @@ from setuptools.command.build_ext import build_ext
 
 # Contraction stays off because results are defined down to which operations are fused.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
-CXX_FLAGS += ["-fvisibility=hidden", "-Wno-psabi"]
+CXX_FLAGS += ["-fvisibility=hidden", "-Wno-psabi", "-Wno-maybe-uninitialized"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 NVCC_FLAGS += ["-Xfatbin=-compress-all"]
 
@@ -118,7 +118,9 @@ def cuda_link_flags() -> list[str]:
     # nvcc may be a wrapper or a link, so it is asked where it lives.
     command = [find_nvcc(), "--dryrun", "-c", "csrc/cuda/knn.cu"]
     plan = subprocess.run(command, capture_output=True, text=True).stderr
-    folders = [f"-L{top}/{lib}" for top in re.findall(r" TOP=(.*)", plan) for lib in ("lib64", "lib")]
+    folders = [
+        f"-L{top}/{lib}" for top in re.findall(r" TOP=(.*)", plan) for lib in ("lib64", "lib")
+    ]
     return [*folders, "-lcudart_static", "-lrt", "-lpthread", "-ldl", "-Wl,--exclude-libs=ALL"]
 
 

@@ -10,7 +10,9 @@ NAN, INF = torch.nan, torch.inf
 
 @pytest.fixture
 def line(path_device):
-    return lambda *at, dtype=torch.float32: torch.tensor(at, dtype=dtype, device=path_device)[:, None]
+    return lambda *at, dtype=torch.float32: torch.tensor(at, dtype=dtype, device=path_device)[
+        :, None
+    ]
 
 
 @pytest.fixture

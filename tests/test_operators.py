@@ -55,7 +55,9 @@ def operator_samples(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", pyg_knn.__all__)
 def test_opcheck(device, name):
-    results = torch.library.opcheck(getattr(torch.ops.pyg_knn, name), operator_samples(device)[name])
+    results = torch.library.opcheck(
+        getattr(torch.ops.pyg_knn, name), operator_samples(device)[name]
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 

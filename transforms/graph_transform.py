@@ -32,7 +32,7 @@ class GraphTransform(BaseTransform):
         """The graph, with each example's edges together and the examples in order."""
 
     def most_edges(self, sizes: Tensor) -> Tensor | None:
-        """A bound on the edges of examples of these sizes. Where it is met, it saves a read-back."""
+        """A bound on the edges of examples of these sizes. Meeting it saves a read-back."""
         return None
 
     def forward(self, data: Data | HeteroData) -> Data | HeteroData:
@@ -67,7 +67,9 @@ class GraphTransform(BaseTransform):
         slices = self._edge_slices(graph["edge_index"], node_slices)
         offsets = node_slices[:-1]
         increments = {key: torch.zeros_like(offsets) for key in graph if key != "edge_index"}
-        increments["edge_index"] = offsets if edges is nodes else offsets.view(-1, 1, 1).repeat(1, 2, 1)
+        increments["edge_index"] = (
+            offsets if edges is nodes else offsets.view(-1, 1, 1).repeat(1, 2, 1)
+        )
         _rewrite_records(data, "_slice_dict", edges, old, dict.fromkeys(graph, slices))
         _rewrite_records(data, "_inc_dict", edges, old, increments)
 

@@ -35,7 +35,6 @@ Path choose_path(const Search& search, uint64_t pairs, uint32_t largest);
 size_t knn_scratch_bytes(const Search& search, Path path);
 
 // Needs k > 0 and a regular input.
-void knn(const Search& search, Path path, const Output& output, void* scratch,
-         Stream stream);
+void knn(const Search& search, Path path, const Output& output, void* scratch, Stream stream);
 
 }  // namespace pyg_knn

@@ -19,6 +19,7 @@ struct Span {
 // overlap. Unsorted values give a meaningless range, but are never read out of bounds.
 PYG_KNN_INLINE Span equal_range(const int64_t* values, uint32_t length, int64_t value) {
   if (length == 0) return {0, 0};
+  if (values[0] == value && values[length - 1] == value) return {0, length};
   uint32_t begin = 0, end = 0;
   while (length > 1) {
     const uint32_t half = length / 2;

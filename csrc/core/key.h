@@ -22,7 +22,7 @@ struct Key<float> {
   PYG_KNN_INLINE uint32_t index() const { return uint32_t(bits); }
 
   PYG_KNN_INLINE bool operator<(Key other) const {
-#if PYG_KNN_VARIANT & 1 && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000)
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
     // These bits are also a finite double. Where doubles are fast, their idle unit compares in one
     // instruction what takes the busy integer unit two.
     return bit_cast<double>(bits) < bit_cast<double>(other.bits);
@@ -72,21 +72,5 @@ PYG_KNN_INLINE void order(Key<T>& low, Key<T>& high) {
   low = swap ? b : a;
   high = swap ? a : b;
 }
-
-#ifdef __CUDACC__
-static __constant__ uint32_t kOne = 1;
-#endif
-#if PYG_KNN_VARIANT & 2 && defined(__CUDA_ARCH__)
-PYG_KNN_INLINE void order(Key<float>& low, Key<float>& high) {
-  const Key<float> a = low;
-  const bool swap = high < a;
-  low = swap ? high : a;
-  uint32_t index = high.index(), distance = uint32_t(high.bits >> 32);
-  asm("{.reg .pred p; setp.ne.u32 p, %4, 0; @p mul.lo.u32 %0, %2, %5; @p mul.lo.u32 %1, %3, %5;}"
-      : "+r"(index), "+r"(distance)
-      : "r"(a.index()), "r"(uint32_t(a.bits >> 32)), "r"(uint32_t(swap)), "r"(kOne));
-  high.bits = uint64_t{distance} << 32 | index;
-}
-#endif
 
 }  // namespace pyg_knn

@@ -7,11 +7,11 @@
 namespace pyg_knn {
 
 struct Survey {
-  uint64_t edges;   // if all points are finite
-  uint64_t pairs;   // of a query and a point in one example
-  uint32_t widest;  // the longest row
+  uint64_t edges;    // if all points are finite
+  uint64_t pairs;    // of a query and a point in one example
+  uint32_t widest;   // the longest row
   uint32_t largest;  // the most points that one query faces
-  bool irregular;   // a batch is unsorted or out of range, or a ptr is bad: ignore the counts
+  bool irregular;    // a batch is unsorted or out of range, or a ptr is bad: ignore the counts
   bool non_finite;
 
   PYG_KNN_INLINE Survey operator+(const Survey& other) const {

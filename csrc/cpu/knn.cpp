@@ -117,6 +117,11 @@ size_t knn_scratch_bytes(const Search&, Path) { return 0; }
 void knn(const Search& search, Path path, const Output& output, void*, Stream) {
   with_scalar(search.is_double, [&](auto scalar) {
     using T = decltype(scalar);
+    const size_t slots =
+        output.row_ptr ? output.row_ptr[search.y.size] : size_t{search.y.size} * search.k;
+    prefer_huge_pages(output.neighbours, slots * sizeof(int64_t));
+    prefer_huge_pages(output.centres, slots * sizeof(int64_t));
+    prefer_huge_pages(output.distances, slots * sizeof(T));
     switch (search.cosine ? 0 : search.dim) {
       case 2:
         return search_examples<T, 2>(search, path, output);

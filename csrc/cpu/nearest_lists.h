@@ -48,7 +48,8 @@ struct Keys<double> {
 
   friend PYG_KNN_INLINE void order(Keys& low, Keys& high) {
     const Keys a = low, b = high;
-    const auto swap = (b.distance < a.distance) | ((b.distance == a.distance) & (b.index < a.index));
+    const auto swap =
+        (b.distance < a.distance) | ((b.distance == a.distance) & (b.index < a.index));
     low = {lesser(a.distance, b.distance), swap ? b.index : a.index};
     high = {greater(a.distance, b.distance), swap ? a.index : b.index};
   }
@@ -149,7 +150,8 @@ class NearestLists {
     sort(fresh, count);
     for (int64_t i = 0; i < lesser(count, slots_); ++i) order(kept[i], fresh[i]);
     std::fill_n(fresh, count, Keys<T>::all(no_key<T>()));
-    merge_sequences<Direction::kDescending>(kept, slots_, int64_t{1} << (63 - __builtin_clzll(slots_ - 1)));
+    merge_sequences<Direction::kDescending>(kept, slots_,
+                                            int64_t{1} << (63 - __builtin_clzll(slots_ - 1)));
     for (int lane = 0; lane < kGroup; ++lane) {
       const Key<T> worst = kept->get(lane);
       worst_distance_[group * kGroup + lane] = worst.distance();

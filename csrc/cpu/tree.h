@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "core/backend.h"
+#include "cpu/pages.h"
 #include "cpu/simd.h"
 #include "cpu/threads.h"
 
@@ -96,6 +97,7 @@ class Tree {
     for (int side = 0; side < 2; ++side) {
       if (span.size() > capacity_ || !rows_[side]) {
         rows_[side].reset(new T[values + kLeaf]);
+        prefer_huge_pages(rows_[side].get(), values * sizeof(T));
         ids_[side].reset(new uint32_t[span.size() + kLeaf]);
       }
       std::fill_n(rows_[side].get() + values, kLeaf, T(0));

@@ -45,9 +45,9 @@ __device__ __forceinline__ int rank_of(const T* values, int i) {
 
 // One block for each run, one thread for each knot of each axis.
 template <class T, int D>
-__global__ void __launch_bounds__(D* kKnots) frames_kernel(Cloud cloud, int dim,
-                                                           Frame<T, D>* frames) {
-  constexpr int kTries = 32, kSlackInGaps = 24;
+__global__ void __launch_bounds__(D* kKnots)
+    frames_kernel(Cloud cloud, int dim, Frame<T, D>* frames) {
+  constexpr int kTries = 32, kSlackInGaps = 8;
   __shared__ T values[D][kKnots], knots[D][kKnots], typical_gap[D], length[D];
   const Span span = cloud.span_of(cloud.example_at(blockIdx.x * kRun));
   if (frame_of(span) != blockIdx.x) return;
@@ -110,6 +110,7 @@ template <int D>
 __device__ __forceinline__ uint32_t hilbert_fraction(uint32_t (&cell)[D], int dim) {
   uint64_t gray = 0;
   int bits = 0;
+#pragma unroll
   for (uint32_t level = 1u << 31; bits < 32; level >>= 1, bits += dim) {
 #pragma unroll
     for (int c = 0; c < D; ++c) {
@@ -142,7 +143,8 @@ __global__ void curve_keys_kernel(Cloud cloud, int dim, const Frame<T, D>* frame
     for (int c = 0; c < D; ++c) {
       cell[c] = c < dim ? axis_fraction(frames[frame_of(span)], c, point.at[c]) : 0;
     }
-    fraction = hilbert_fraction(cell, dim);
+    // A constant dimension unrolls.
+    fraction = dim == D ? hilbert_fraction(cell, D) : hilbert_fraction(cell, dim);
   }
   keys[position] = (span.begin << spare_bits) + __umulhi(fraction, span.size() << spare_bits);
   positions[position] = position;

@@ -1,30 +1,34 @@
 // The kNN search on CUDA: which traversal, and whether a warp takes 32 queries or one.
-#include "cuda/tree.cuh"
+#include "cuda/knn.cuh"
 
 namespace pyg_knn {
 
-// Defined in cuda/knn_launch.cuh.
-template <class T, int D>
-void launch_knn(const Search&, const Tree&, const Output&, bool share_traversal, Stream);
-
 namespace {
 
-// Fitted on an H100, in nanoseconds. They only steer between exact paths.
-constexpr double kScanPerPair = 0.0005;    // with the GPU full
-constexpr double kScanPerPoint = 12;       // for one warp on its own
-constexpr double kTreeFixed = 70'000;      // mostly launches
-constexpr double kTreePerPoint = 0.25;     // beyond what a scan spends on its lists too
-constexpr uint32_t kQueriesToFill = 4096;  // with fewer, a warp for each is faster
-constexpr uint32_t kPointsPerQuery = 16;   // with more, 32 queries share too few leaves
+// What a scan costs beyond the work that a walk does too, in nanoseconds. Like the figures below
+// they were fitted on an H100, and only steer between exact paths.
+struct ScanCost {
+  double per_point;  // for one warp on its own
+  double per_pair;   // with the GPU full
+};
+constexpr ScanCost kSharedScan{35, 0.0008}, kOwnScan{13, 0.003};
+constexpr double kTreeFixed = 90'000, kTreePerPoint = 0.4;
+
+// With fewer queries than this, a warp for each is faster.
+constexpr uint32_t kQueriesToShareScan = 6144, kQueriesToShareWalk = 16384;
+// With more points to a query than this, 32 queries have too few leaves in common.
+constexpr uint32_t kPointsToShareWalk = 7;
 
 }  // namespace
 
 Path choose_path(const Search& search, uint64_t pairs, uint32_t largest) {
-  const double scan = greater(pairs * kScanPerPair, largest * kScanPerPoint);
-  const double build = (kTreeFixed + search.x.size * kTreePerPoint) * (search.same ? 1 : 2);
-  const bool tree = search.dim <= kMaxTreeDim && build < scan;
-  const uint32_t enough = greater(kQueriesToFill, tree ? search.x.size / kPointsPerQuery : 0);
-  return {tree, search.y.size >= enough};
+  const uint32_t points = search.x.size, queries = search.y.size;
+  const Path scan{false, queries >= kQueriesToShareScan && search.k <= kMostLaneSlots};
+  const Path walk{true, queries >= greater(kQueriesToShareWalk, points / kPointsToShareWalk)};
+  const ScanCost cost = scan.shared ? kSharedScan : kOwnScan;
+  const double scanning = greater(largest * cost.per_point, pairs * cost.per_pair);
+  const double building = kTreeFixed * (search.same ? 1 : 1.6) + points * kTreePerPoint;
+  return search.dim <= kMaxTreeDim && building < scanning ? walk : scan;
 }
 
 size_t knn_scratch_bytes(const Search& search, Path path) {

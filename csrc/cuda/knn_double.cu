@@ -3,7 +3,8 @@
 namespace pyg_knn {
 
 template void launch_knn<double, 3>(const Search&, const Tree&, const Output&, bool, Stream);
-template void launch_knn<double, kMaxTreeDim>(const Search&, const Tree&, const Output&, bool, Stream);
+template void launch_knn<double, kMaxTreeDim>(const Search&, const Tree&, const Output&, bool,
+                                              Stream);
 template void launch_knn<double, 0>(const Search&, const Tree&, const Output&, bool, Stream);
 
 }  // namespace pyg_knn

@@ -91,7 +91,7 @@ class LaneLists {
 
 // One warp for each 32 queries. Needs k <= Slots.
 template <class Space, int Slots>
-__global__ void __launch_bounds__(kWarp, Slots <= 16 && sizeof(typename Space::Shared) < 2800 ? MINB : 1)
+__global__ void __launch_bounds__(kWarp)
     knn_lanes_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
                      const __grid_constant__ Output output) {
   using T = typename Space::Scalar;

@@ -2,6 +2,7 @@
 // compile side by side.
 #pragma once
 
+#include "cuda/knn.cuh"
 #include "cuda/knn_lanes.cuh"
 #include "cuda/knn_warps.cuh"
 
@@ -30,7 +31,7 @@ void launch_knn(const Search& search, const Tree& tree, const Output& output, bo
       if (k <= 48) return run(knn_lanes_kernel<S, 48>, kWarp);
     }
     if constexpr (kSingle) {
-      if (k <= 64) return run(knn_lanes_kernel<S, 64>, kWarp);
+      if (k <= kMostLaneSlots) return run(knn_lanes_kernel<S, kMostLaneSlots>, kWarp);
     }
   }
   if constexpr (kCommon) {

@@ -25,8 +25,9 @@ __global__ void __launch_bounds__(kSurveyThreads)
   if (mailbox) {
     mailbox[blockIdx.x] = survey;
   } else {
-    assert(!survey.irregular && "pyg_knn: a ptr must rise from 0 to the number of points, and the "
-                                "batch of batch_to_ptr must be sorted and within batch_size");
+    assert(!survey.irregular &&
+           "pyg_knn: a ptr must rise from 0 to the number of points, and the "
+           "batch of batch_to_ptr must be sorted and within batch_size");
   }
 }
 

@@ -197,14 +197,20 @@ class Space<T, 0> {
 
  private:
   __device__ __forceinline__ void stage(const Cloud& cloud, Span rows, int first, Slab& slab) {
-    const int c = lane() % kSlab;
+    constexpr int kRowsAtOnce = kWarp / kSlab;
+    const int c = lane() % kSlab, row = lane() / kSlab;
+    const T* source = cloud.row<T>(rows.begin + row, search_.dim) + first + c;
+    const int count = first + c < search_.dim ? int(rows.size()) - row : 0;
+    // All loads are under way before the first is needed.
+    T values[kSlab];
 #pragma unroll
     for (int n = 0; n < kSlab; ++n) {
-      const uint32_t j = n * (kWarp / kSlab) + lane() / kSlab;
-      const bool exists = j < rows.size() && first + c < search_.dim;
-      slab[c][j] =
-          exists ? poison_infinity(cloud.row<T>(rows.begin + j, search_.dim)[first + c]) : kNaN<T>;
+      values[n] = kNaN<T>;
+      if (n * kRowsAtOnce < count) values[n] = __ldg(source);
+      source += int64_t{search_.dim} * kRowsAtOnce;
     }
+#pragma unroll
+    for (int n = 0; n < kSlab; ++n) slab[c][n * kRowsAtOnce + row] = poison_infinity(values[n]);
   }
 
   __device__ __forceinline__ T finish(T sum) const {

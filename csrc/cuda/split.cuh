@@ -3,7 +3,7 @@
 // than the curve does, and makes up for its coarse cells. No point leaves its example's span.
 #pragma once
 
-#include <cub/block/block_radix_sort.cuh>
+#include <cub/block/block_scan.cuh>
 
 #include "cuda/curve.cuh"
 
@@ -17,16 +17,13 @@ __global__ void __launch_bounds__(kSplitThreads)
                       Box<T, D>* leaves, Box<T, D>* runs) {
   constexpr int kItems = kRun / kSplitThreads, kRunBits = 2 * kFanBits;
   constexpr int kPair = 2 * kWarp;  // the smallest part that is halved
-  using Sort = cub::BlockRadixSort<uint32_t, kSplitThreads, kItems, cub::NullType, D <= 4 ? 5 : 4>;
-  __shared__ float offsets[D][kRun];
-  __shared__ union {
-    typename Sort::TempStorage sort;
-    Box<float, D> pairs[kRun / kPair];
-    struct {
-      uint16_t order[kRun];
-      Box<T, D> leaves[kWarp];
-    } done;
-  } shared;
+  using Sum = cub::BlockScan<uint32_t, kSplitThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ float offsets[D][kRun];  // by item, which is a point's place on the curve
+  __shared__ alignas(16) uint32_t bins[kRun];
+  __shared__ alignas(8) uint16_t order[kRun];  // the item at each place
+  __shared__ typename Sum::TempStorage sum_memory;
+  __shared__ Box<float, D> pairs[kRun / kPair];
+  __shared__ Box<T, D> leaf_boxes[kWarp];
 
   const uint32_t start = blockIdx.x * kRun, count = lesser<uint32_t>(kRun, cloud.size - start);
   curve_order += start;
@@ -44,38 +41,38 @@ __global__ void __launch_bounds__(kSplitThreads)
     }
   }
 
-  // A fence is where a place's example starts in the run. The places past the cloud's end are
-  // fenced off in the same way.
-  const bool fenced =
-      count < kRun || cloud.example_at(start) != cloud.example_at(start + count - 1);
+  // The places of each place's example. Those past the cloud's end count as one more example.
   const uint32_t first_place = threadIdx.x * kItems;
-  uint32_t items[kItems], fences[kItems];
-  Span span{};
+  Span examples[kItems], span{};
 #pragma unroll
   for (int n = 0; n < kItems; ++n) {
-    const uint32_t place = items[n] = first_place + n;
-    if (fenced && place < count && !span.holds(start + place)) {
-      span = cloud.span_of(cloud.example_at(start + place));
+    const uint32_t place = order[first_place + n] = first_place + n;
+    if (!span.holds(start + place)) {
+      span = place < count ? cloud.span_of(cloud.example_at(start + place))
+                           : Span{cloud.size, start + kRun};
     }
-    fences[n] = place < count ? greater(span.begin, start) - start : count;
+    examples[n] = {greater(span.begin, start) - start, span.end - start};
   }
   __syncthreads();
 
   for (int part_bits = kRunBits; part_bits > kFanBits; --part_bits) {
     auto box = Box<float, D>::empty();
+    uint32_t items[kItems];
 #pragma unroll
     for (int n = 0; n < kItems; ++n) {
+      items[n] = order[first_place + n];
+      bins[first_place + n] = 0;
       Point<float, D> point;
 #pragma unroll
       for (int c = 0; c < D; ++c) point.at[c] = offsets[c][items[n]];
       box.extend(Box<float, D>::around(point, 0, true));  // fmin and fmax pass over NaN
     }
     box = box.template over_lanes<kPair / kItems>();
-    if (first_place % kPair == 0) shared.pairs[first_place / kPair] = box;
+    if (first_place % kPair == 0) pairs[first_place / kPair] = box;
     __syncthreads();
     const uint32_t part = first_place >> part_bits << part_bits;
-    for (int i = 0; i < (1 << part_bits) / kPair; ++i) box.extend(shared.pairs[part / kPair + i]);
-    __syncthreads();
+    const uint32_t part_end = part + (1 << part_bits);
+    for (uint32_t i = part / kPair; i < part_end / kPair; ++i) box.extend(pairs[i]);
 
     int axis = 0;
     float low = 0, extent = 0;
@@ -86,31 +83,34 @@ __global__ void __launch_bounds__(kSplitThreads)
       }
     }
 
-    // From the top: the part or fence, the coordinate in as many steps as the part has points,
-    // and the item, which the sort only carries along.
-    const int step_bits = fenced ? kRunBits : part_bits;
-    const float last_step = (1 << step_bits) - 1, scale = last_step / extent;
+    // A counting sort. The places that a part shares with an example are their points' bins.
+    const float scale = 1 / extent;
+    uint32_t bin[kItems], arrival[kItems], starts[kItems];
 #pragma unroll
     for (int n = 0; n < kItems; ++n) {
-      const uint32_t step = fminf((offsets[axis][items[n]] - low) * scale, last_step);
-      const uint32_t group = fenced ? greater(part, fences[n]) << kRunBits : part;
-      items[n] |= (group | step) << kRunBits;
+      const Span own{greater(part, examples[n].begin), lesser(part_end, examples[n].end)};
+      const float fraction = (offsets[axis][items[n]] - low) * scale;
+      bin[n] = own.begin + uint32_t(fmaxf(fminf(fraction * own.size(), own.size() - 1), 0));
+      arrival[n] = atomicAdd(&bins[bin[n]], 1);
     }
-    Sort(shared.sort).Sort(items, kRunBits, (fenced ? 3 : 2) * kRunBits);
+    __syncthreads();
 #pragma unroll
-    for (int n = 0; n < kItems; ++n) items[n] %= kRun;
+    for (int n = 0; n < kItems; ++n) starts[n] = bins[first_place + n];
+    Sum(sum_memory).ExclusiveSum(starts, starts);
+#pragma unroll
+    for (int n = 0; n < kItems; ++n) bins[first_place + n] = starts[n];
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < kItems; ++n) order[bins[bin[n]] + arrival[n]] = items[n];
     __syncthreads();
   }
 
-#pragma unroll
-  for (int n = 0; n < kItems; ++n) shared.done.order[first_place + n] = items[n];
-  __syncthreads();
 #pragma unroll
   for (int n = 0; n < kItems; ++n) {
     const uint32_t place = n * kSplitThreads + threadIdx.x;
     auto box = Box<T, D>::empty();
     if (place < count) {
-      const uint32_t source = curve_order[shared.done.order[place]], id = cloud.id(source);
+      const uint32_t source = curve_order[order[place]], id = cloud.id(source);
       const auto point = Point<T, D>::load(cloud, source, dim);
 #pragma unroll
       for (int c = 0; c < D; ++c) {
@@ -120,11 +120,11 @@ __global__ void __launch_bounds__(kSplitThreads)
       box = Box<T, D>::around(point, id, point.finite());
     }
     box = box.over_lanes();
-    if (lane() == 0) shared.done.leaves[place / kWarp] = box;
+    if (lane() == 0) leaf_boxes[place / kWarp] = box;
   }
   __syncthreads();
   if (leaves && threadIdx.x < kWarp) {
-    const auto leaf = leaves[blockIdx.x * kWarp + lane()] = shared.done.leaves[lane()];
+    const auto leaf = leaves[blockIdx.x * kWarp + lane()] = leaf_boxes[lane()];
     const auto run = leaf.over_lanes();
     if (lane() == 0) runs[blockIdx.x] = run;
   }

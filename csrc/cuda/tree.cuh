@@ -100,7 +100,7 @@ struct alignas(16) Box {
 };
 
 struct Tree {
-  void* boxes;                     // Box<T, D>, level by level from the leaves; null for a scan
+  void* boxes;                       // Box<T, D>, level by level from the leaves; null for a scan
   uint32_t level_start[kMaxLevels];  // where each level's boxes begin
 };
 

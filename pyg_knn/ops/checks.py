@@ -109,4 +109,6 @@ def check_ptr_values(name: str, ptr: Tensor, size: int | None = None) -> None:
         raise ValueError(f"'{name}' must start with 0 (got {ptr[:1].tolist()})")
     check_ascending(name, ptr)
     if size is not None and ptr[-1] != size:
-        raise ValueError(f"'{name}' must end with the number of points, {size} (got {int(ptr[-1])})")
+        raise ValueError(
+            f"'{name}' must end with the number of points, {size} (got {int(ptr[-1])})"
+        )

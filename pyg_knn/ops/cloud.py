@@ -21,7 +21,7 @@ def dense(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class Cloud:
-    """`name` is the argument that holds the points; `suffix` follows "batch" and "ptr" in theirs."""
+    """Errors call the points `name`, and add `suffix` to "batch" and "ptr"."""
 
     __slots__ = ("batch", "dim", "ids", "points", "ptr", "size", "suffix")
 
@@ -43,7 +43,7 @@ class Cloud:
             checks.check_index("batch" + suffix, batch)
             if batch.numel() != self.size:
                 raise ValueError(
-                    f"'batch{suffix}' has {batch.numel()} entries, but '{name}' has {self.size} rows"
+                    f"'batch{suffix}' has {len(batch)} entries, but '{name}' has {self.size} rows"
                 )
             batch = dense(batch, torch.int64, device)
         elif ptr is not None:

@@ -35,7 +35,9 @@ class Survey(NamedTuple):
     non_finite: bool = False
 
 
-def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device, edges: int) -> Tensor:
+def allocate(
+    shape: tuple[int, int], dtype: torch.dtype, device: torch.device, edges: int
+) -> Tensor:
     try:
         return torch.empty(shape, dtype=dtype, device=device)
     except RuntimeError as error:
@@ -53,7 +55,7 @@ def cloud_pair(
     ptr_x: Tensor | None,
     ptr_y: Tensor | None,
 ) -> tuple[Cloud, Cloud]:
-    """The clouds of two arguments; one object if they are the same, so that one tree serves both."""
+    """Equal arguments give one cloud twice, so that one tree serves both."""
     dtype = torch.promote_types(checks.check_points("x", x), checks.check_points("y", y))
     if x.device != y.device:
         raise ValueError(f"'x' is on {x.device}, but 'y' is on {y.device}")

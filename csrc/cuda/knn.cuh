@@ -1,0 +1,15 @@
+#pragma once
+
+#include "cuda/tree.cuh"
+
+namespace pyg_knn {
+
+// The longest list that fits in one lane's registers.
+inline constexpr int kMostLaneSlots = 64;
+
+// Defined in cuda/knn_launch.cuh.
+template <class T, int D>
+void launch_knn(const Search& search, const Tree& tree, const Output& output, bool share_traversal,
+                Stream stream);
+
+}  // namespace pyg_knn
