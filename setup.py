@@ -24,7 +24,7 @@ from setuptools.command.build_ext import build_ext
 
 # Contraction stays off because results are defined down to which operations are fused.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
-CXX_FLAGS += ["-fvisibility=hidden", "-Wno-psabi", "-Wno-maybe-uninitialized"]
+CXX_FLAGS += ["-fvisibility=hidden", "-Wno-psabi"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 NVCC_FLAGS += ["-Xfatbin=-compress-all"]
 
@@ -32,6 +32,7 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
     AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]
+    AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12's own headers trip these
     INSTRUCTION_SETS.update(avx2=AVX2, avx512=AVX512)
 
 WITH_CUDA = sys.platform == "linux" and os.environ.get("PYG_KNN_CPU_ONLY", "0") in ("", "0")

@@ -14,7 +14,8 @@ namespace pyg_knn {
 template <class T, int Slots>
 class LaneLists {
  public:
-  static constexpr int kBatch = lesser(Slots, 16);
+  static constexpr int kBatch = Slots <= 16 ? 8 : 16;
+  static_assert(kPairStep <= kBatch, "one merge must leave less than a batch waiting");
 
   union Shared {
     Key<T> waiting[kBatch + kPairStep - 1][kWarp];
@@ -89,9 +90,17 @@ class LaneLists {
   Key<T> keys_[Slots];
 };
 
+// The warps that a multiprocessor should hold. For these, trading a few spills for them pays.
+constexpr int least_warps(bool lean, int slots) {
+#if __CUDA_ARCH__ >= 890  // earlier GPUs may hold only 16 blocks
+  if (lean && slots <= 16) return 20;
+#endif
+  return lean && slots == 48 ? 12 : 1;
+}
+
 // One warp for each 32 queries. Needs k <= Slots.
 template <class Space, int Slots>
-__global__ void __launch_bounds__(kWarp)
+__global__ void __launch_bounds__(kWarp, least_warps(Space::kLean, Slots))
     knn_lanes_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
                      const __grid_constant__ Output output) {
   using T = typename Space::Scalar;

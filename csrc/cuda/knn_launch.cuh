@@ -16,7 +16,7 @@ void launch_knn(const Search& search, const Tree& tree, const Output& output, bo
     launch(kernel, ceil_div(search.y.size, queries_per_warp), kWarp, stream, search, tree, output);
   };
   // Every list size costs compile time, so only the commonest spaces get all of them.
-  constexpr bool kSingle = sizeof(T) == 4, kCommon = kSingle && (D == 3 || D == 4);
+  constexpr bool kSingle = sizeof(T) == 4, kCommon = S::kLean;
   const uint32_t k = search.k;
   if (share_traversal) {
     if constexpr (kCommon) {

@@ -13,7 +13,7 @@
 namespace pyg_knn {
 
 // Collectors take shared pairs in steps of this many, so a count may be overrun by less than it.
-inline constexpr int kPairStep = 4;
+inline constexpr int kPairStep = 8;
 
 template <class T>
 struct Pair {
@@ -32,6 +32,7 @@ class Space {
 
  public:
   using Scalar = T;
+  static constexpr bool kLean = sizeof(Point<T, D>) <= 16;  // it takes few registers
 
   struct Shared {
     Candidate tile[kWarp + kPairStep];
@@ -121,6 +122,7 @@ class Space<T, 0> {
 
  public:
   using Scalar = T;
+  static constexpr bool kLean = false;
 
   struct Shared {
     union {

@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(kSplitThreads)
       const Span own{greater(part, examples[n].begin), lesser(part_end, examples[n].end)};
       const float fraction = (offsets[axis][items[n]] - low) * scale;
       bin[n] = own.begin + uint32_t(fmaxf(fminf(fraction * own.size(), own.size() - 1), 0));
+      if (extent == 0) bin[n] = first_place + n;  // equal points stay in index order, which prunes
       arrival[n] = atomicAdd(&bins[bin[n]], 1);
     }
     __syncthreads();
