@@ -129,6 +129,16 @@ def test_examples_stay_apart_without_a_ptr():
     assert KNNGraph(2, attr="code")(collated).edge_index.equal(brute_graph(x, 2, batch.sort()[0]))
 
 
+@pytest.mark.parametrize("known", ["pos", "label"])
+def test_points_set_after_collation(device, known):
+    old = torch.zeros(2, 1).long()
+    data = [Data(num_nodes=n, edge_index=old, **{known: torch.rand(n, 2)}) for n in (4, 7)]
+    batch = Batch.from_data_list(data).to(device)
+    batch.code = torch.rand(11, 5, device=device)
+    second = KNNGraph(2, attr="code")(batch)[1]
+    assert second.edge_index.cpu().equal(brute_graph(batch.code[4:], 2))
+
+
 def hetero(size):
     data = HeteroData()
     data["atom"].pos, data["site"].pos = torch.rand(size, 3), torch.rand(3, 2)

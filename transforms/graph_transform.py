@@ -49,7 +49,7 @@ class GraphTransform(BaseTransform):
     def _replace_graph(self, data: Any, nodes: BaseStorage, edges: BaseStorage) -> None:
         points = checks.as_tensor(self.attr, nodes[self.attr])
         checks.check_points(self.attr, points)
-        node_slices = _records(data, "_slice_dict", nodes).get(self.attr)
+        node_slices = self._node_slices(data, nodes, len(points))
         batch, ptr = None, nodes.get("ptr")
         if ptr is None:
             batch = nodes.get("batch")
@@ -72,6 +72,14 @@ class GraphTransform(BaseTransform):
         )
         _rewrite_records(data, "_slice_dict", edges, old, dict.fromkeys(graph, slices))
         _rewrite_records(data, "_inc_dict", edges, old, increments)
+
+    def _node_slices(self, data: Any, nodes: BaseStorage, size: int) -> Tensor | None:
+        """A collated batch's ptr, on the host. The points may have been set after collation."""
+        records = _records(data, "_slice_dict", nodes)
+        for key in (self.attr, "pos", "x"):
+            if isinstance(slices := records.get(key), Tensor) and int(slices[-1]) == size:
+                return slices
+        return nodes["ptr"].cpu() if records and "ptr" in nodes else None
 
     def _edge_slices(self, edge_index: Tensor, node_slices: Tensor) -> Tensor:
         most = self.most_edges(node_slices.diff())
@@ -102,10 +110,8 @@ class GraphTransform(BaseTransform):
             # By shape alone, it must not fit the nodes or the examples just as well.
             own, of_edges = slices.get(key), slices.get("edge_index")
             if isinstance(own, Tensor) and of_edges is not None:
-                if not own.equal(of_edges):
-                    return False
-                return count != len(own) - 1 and count != num_nodes
-            return count != 1 and count != num_nodes
+                return own.equal(of_edges) and count not in (len(own) - 1, num_nodes)
+            return count not in (1, num_nodes)
 
         old = [key for key in edges if is_per_edge(key)]
         followers = [f"{key}_{suffix}" for key in old for suffix in ("batch", "ptr")]
