@@ -127,12 +127,17 @@ def flashlib(points: Tensor, k: int) -> Contender | None:
 def jztree(points: Tensor, k: int) -> Contender | None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
+    from jztree.config import KNNConfig
     from jztree.knn import knn
 
     if points.size(1) < 10_000 or points.size(2) > 8:
         return None
     clouds = [jax.device_put(cloud) for cloud in points.cpu().numpy()]
-    contender = _each_example(clouds, lambda cloud: knn.jit(cloud, k=k, result="globalidx"))
+    # Past three dimensions, its default interaction lists overflow.
+    config = KNNConfig() if points.size(2) <= 3 else KNNConfig(alloc_fac_ilist=1000.0)
+    contender = _each_example(
+        clouds, lambda cloud: knn.jit(cloud, k=k, result="globalidx", cfg=config)
+    )
     return Contender(lambda: jax.block_until_ready(contender.run()), contender.neighbours)
 
 

@@ -50,6 +50,13 @@ def test_every_dimension(path_device, dim, dtype):
         torch.testing.assert_close(distance.cpu(), (x[expected[:, :k]] - y[:, None]).norm(dim=-1))
 
 
+def test_examples_that_end_inside_a_warp(path_device):
+    batch = batch_of([300, 5, 290, 1, 0, 260, 7])
+    x = torch.randn(len(batch), 3)
+    edges = knn_graph(x.to(path_device), 6, batch.to(path_device))
+    assert edges.cpu().equal(brute_graph(x, 6, batch))
+
+
 @cache
 def random_case(seed):
     draw = random.Random(seed)

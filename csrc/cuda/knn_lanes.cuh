@@ -98,7 +98,16 @@ constexpr int least_warps(bool lean, int slots) {
   return lean && slots == 48 ? 12 : 1;
 }
 
-// One warp for each 32 queries. Needs k <= Slots.
+// A warp whose queries straddle two examples would scan both, and the whole grid would wait for it.
+// So a scan has a second round of warps, each of which takes over such a last example if it has at
+// least this many points.
+inline constexpr uint32_t kLongScan = 256;
+
+inline int64_t lane_warps(const Search& search, const Tree& tree) {
+  return ceil_div(search.y.size, kWarp) * (tree.boxes ? 1 : 2);
+}
+
+// Takes lane_warps() blocks. Needs k <= Slots.
 template <class Space, int Slots>
 __global__ void __launch_bounds__(kWarp, least_warps(Space::kLean, Slots))
     knn_lanes_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
@@ -108,17 +117,27 @@ __global__ void __launch_bounds__(kWarp, least_warps(Space::kLean, Slots))
   __shared__ typename Space::Shared space_memory;
   __shared__ typename Lists::Shared list_memory;
 
-  const bool exists = global_thread() < search.y.size;
-  const uint32_t position = exists ? global_thread() : search.y.size - 1;
+  const int64_t round = round_up(search.y.size, kWarp);
+  const bool second_round = global_thread() >= round;
+  const uint32_t place = global_thread() - second_round * round;
+  const uint32_t position = lesser(place, search.y.size - 1);
+  const int64_t example = search.y.example_at(position);
+  const int64_t first = from_lane(example, 0), last = from_lane(example, kWarp - 1);
+  if (second_round && first == last) return;
+  const Span own_span = search.x.span_of(example);
+  const bool taken_over =
+      !tree.boxes && example != first && example == last && own_span.size() >= kLongScan;
+  const bool mine = place == position && taken_over == second_round;
+  if (!any_lane(mine)) return;
+
   const uint32_t query = search.y.id(position);
-  const Span own_span = search.x.span_of(search.y.example_at(position));
   Space space(search, tree, position, space_memory);
   const bool finite = space.query_is_finite();
   Lists lists(search.k - (finite && search.self == Self::kFirst), search.excluded(query),
               list_memory);
 
   // The queries may belong to several examples, which take turns.
-  for (bool pending = exists && finite && own_span.size() > 0; any_lane(pending);) {
+  for (bool pending = mine && finite && own_span.size() > 0; any_lane(pending);) {
     const Span span{warp_min(pending ? own_span.begin : kNoIndex),
                     warp_min(pending ? own_span.end : kNoIndex)};
     const bool active = pending && own_span.begin == span.begin;
@@ -147,7 +166,7 @@ __global__ void __launch_bounds__(kWarp, least_warps(Space::kLean, Slots))
     }
   }
   if (lists.any_waiting(1)) lists.merge();
-  lists.write(search, output, exists ? output.row(search, query) : Row{});
+  lists.write(search, output, mine ? output.row(search, query) : Row{});
 }
 
 }  // namespace pyg_knn

@@ -12,36 +12,37 @@ template <class T, int D>
 void launch_knn(const Search& search, const Tree& tree, const Output& output, bool share_traversal,
                 Stream stream) {
   using S = Space<T, D>;
-  const auto run = [&](auto kernel, int queries_per_warp) {
-    launch(kernel, ceil_div(search.y.size, queries_per_warp), kWarp, stream, search, tree, output);
+  const auto run = [&](auto kernel, int64_t warps) {
+    launch(kernel, warps, kWarp, stream, search, tree, output);
   };
   // Every list size costs compile time, so only the commonest spaces get all of them.
   constexpr bool kSingle = sizeof(T) == 4, kCommon = S::kLean;
   const uint32_t k = search.k;
   if (share_traversal) {
+    const int64_t warps = lane_warps(search, tree);
     if constexpr (kCommon) {
-      if (k <= 8) return run(knn_lanes_kernel<S, 8>, kWarp);
+      if (k <= 8) return run(knn_lanes_kernel<S, 8>, warps);
     }
-    if (k <= 16) return run(knn_lanes_kernel<S, 16>, kWarp);
+    if (k <= 16) return run(knn_lanes_kernel<S, 16>, warps);
     if constexpr (kCommon) {
-      if (k <= 24) return run(knn_lanes_kernel<S, 24>, kWarp);
+      if (k <= 24) return run(knn_lanes_kernel<S, 24>, warps);
     }
-    if (k <= 32) return run(knn_lanes_kernel<S, 32>, kWarp);
+    if (k <= 32) return run(knn_lanes_kernel<S, 32>, warps);
     if constexpr (kCommon) {
-      if (k <= 48) return run(knn_lanes_kernel<S, 48>, kWarp);
+      if (k <= 48) return run(knn_lanes_kernel<S, 48>, warps);
     }
     if constexpr (kSingle) {
-      if (k <= kMostLaneSlots) return run(knn_lanes_kernel<S, kMostLaneSlots>, kWarp);
+      if (k <= kMostLaneSlots) return run(knn_lanes_kernel<S, kMostLaneSlots>, warps);
     }
   }
   if constexpr (kCommon) {
-    if (k <= 32) return run(knn_warps_kernel<S, 1>, 1);
+    if (k <= 32) return run(knn_warps_kernel<S, 1>, search.y.size);
   }
-  if (k <= 64) return run(knn_warps_kernel<S, 2>, 1);
+  if (k <= 64) return run(knn_warps_kernel<S, 2>, search.y.size);
   if constexpr (kCommon) {
-    if (k <= 128) return run(knn_warps_kernel<S, 4>, 1);
+    if (k <= 128) return run(knn_warps_kernel<S, 4>, search.y.size);
   }
-  run(knn_warps_kernel<S, 8>, 1);
+  run(knn_warps_kernel<S, 8>, search.y.size);
 }
 
 }  // namespace pyg_knn
