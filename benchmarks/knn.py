@@ -133,8 +133,9 @@ def jztree(points: Tensor, k: int) -> Contender | None:
     if points.size(1) < 10_000 or points.size(2) > 8:
         return None
     clouds = [jax.device_put(cloud) for cloud in points.cpu().numpy()]
-    # Past three dimensions, its default interaction lists overflow.
-    config = KNNConfig() if points.size(2) <= 3 else KNNConfig(alloc_fac_ilist=1000.0)
+    config = KNNConfig()
+    if points.size(2) > 3:  # its default buffers overflow there
+        config.alloc_fac_ilist, config.tree.alloc_fac_nodes = 1000.0, 2.0
     contender = _each_example(
         clouds, lambda cloud: knn.jit(cloud, k=k, result="globalidx", cfg=config)
     )

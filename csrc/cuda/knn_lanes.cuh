@@ -99,12 +99,12 @@ constexpr int least_warps(bool lean, int slots) {
 }
 
 // A warp whose queries straddle two examples would scan both, and the whole grid would wait for it.
-// So a scan has a second round of warps, each of which takes over such a last example if it has at
-// least this many points.
-inline constexpr uint32_t kLongScan = 256;
+// So a scan has a spare warp for each window of queries. If an example at least that long starts in
+// the window, and inside another warp, the spare one takes over its queries from there.
+inline constexpr uint32_t kWindow = 256;
 
 inline int64_t lane_warps(const Search& search, const Tree& tree) {
-  return ceil_div(search.y.size, kWarp) * (tree.boxes ? 1 : 2);
+  return ceil_div(search.y.size, kWarp) + (tree.boxes ? 0 : search.y.size / kWindow);
 }
 
 // Takes lane_warps() blocks. Needs k <= Slots.
@@ -117,17 +117,20 @@ __global__ void __launch_bounds__(kWarp, least_warps(Space::kLean, Slots))
   __shared__ typename Space::Shared space_memory;
   __shared__ typename Lists::Shared list_memory;
 
-  const int64_t round = round_up(search.y.size, kWarp);
-  const bool second_round = global_thread() >= round;
-  const uint32_t place = global_thread() - second_round * round;
+  const int64_t window = blockIdx.x - ceil_div(search.y.size, kWarp);
+  const bool spare = window >= 0;
+  uint32_t place = global_thread();
+  if (spare) {
+    const uint32_t begin = search.y.span_of(search.y.example_at((window + 1) * kWindow - 1)).begin;
+    if (begin / kWindow != window) return;
+    place = begin / kWarp * kWarp + lane();
+  }
   const uint32_t position = lesser(place, search.y.size - 1);
   const int64_t example = search.y.example_at(position);
-  const int64_t first = from_lane(example, 0), last = from_lane(example, kWarp - 1);
-  if (second_round && first == last) return;
   const Span own_span = search.x.span_of(example);
-  const bool taken_over =
-      !tree.boxes && example != first && example == last && own_span.size() >= kLongScan;
-  const bool mine = place == position && taken_over == second_round;
+  const Span peers = search.same || tree.boxes ? own_span : search.y.span_of(example);
+  const bool taken_over = !tree.boxes && peers.size() >= kWindow && peers.begin > place - lane();
+  const bool mine = place == position && taken_over == spare;
   if (!any_lane(mine)) return;
 
   const uint32_t query = search.y.id(position);
