@@ -153,6 +153,8 @@ def test_nearest(line, tensor):
     [
         ({"k": -1}, ValueError, "'k'.*-1"),
         ({"k": 1.5}, TypeError, "'k'.*1.5"),
+        ({"k": torch.tensor(1.5)}, TypeError, "'k'.*1.5"),
+        ({"x": torch.eye(4).to_sparse()}, TypeError, "'x'.*sparse"),
         ({"k": True}, TypeError, "'k'.*True"),
         ({"x": [[0.0]]}, TypeError, "'x'.*list"),
         ({"x": torch.zeros(4, 2, 2)}, ValueError, r"'x'.*\[4, 2, 2\]"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -45,10 +46,11 @@ def as_ptr(name: str, value: Any) -> Tensor | None:
 
 
 def as_count(name: str, value: Any) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        with suppress(TypeError):
+            value = operator.index(value)
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"'{name}' takes integers (got {value!r})")
-        value = operator.index(value)
+        raise TypeError(f"'{name}' takes integers (got {value!r})")
     if value < 0:
         raise ValueError(f"'{name}' must not be negative (got {value})")
     return value if value < 2**62 else 2**62
@@ -68,6 +70,8 @@ def check_points(name: str, points: Tensor) -> torch.dtype:
     """Returns the type that their distances are computed in."""
     if points.dtype not in WORKING_DTYPES:
         raise TypeError(f"'{name}' must hold floats or integers (got {points.dtype})")
+    if points.layout != torch.strided:
+        raise TypeError(f"'{name}' must be dense (got {points.layout})")
     if points.dim() not in (1, 2):
         raise ValueError(f"'{name}' must have shape [N] or [N, D] (got {list(points.shape)})")
     return WORKING_DTYPES[points.dtype]
