@@ -53,7 +53,7 @@ def as_count(name: str, value: Any) -> int:
         raise TypeError(f"'{name}' takes integers (got {value!r})")
     if value < 0:
         raise ValueError(f"'{name}' must not be negative (got {value})")
-    return value if value < 2**62 else 2**62
+    return value if value < 2**62 else 2**62  # type: ignore[return-value]  # a SymInt when traced
 
 
 def as_batch_size(value: Any) -> int | None:
