@@ -53,8 +53,7 @@ def row(name: str, peers: dict[str, knn.Entry], options: argparse.Namespace) -> 
     return [*cells, "" if best is None else f"{best / times['knn_graph']:.1f}x"]
 
 
-def table(options: argparse.Namespace) -> Iterator[str]:
-    peers = {} if options.no_peers else knn.installed_peers(options.device)
+def table(peers: dict[str, knn.Entry], options: argparse.Namespace) -> Iterator[str]:
     header = ["Case", *(f"`{name}`" for name in knn.OURS), *peers, "Lead"]
     yield f"| {' | '.join(header)} |"
     yield "|---" + "|--:" * (len(header) - 1) + "|"
@@ -84,14 +83,15 @@ def main() -> None:
     if unknown := set(options.cases) - set(known):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
 
-    # A peer's thread pool can be limited only once it is loaded.
-    for entry in () if options.no_peers else knn.installed_peers(options.device).values():
-        if options.device.type == "cpu":
+    peers = {} if options.no_peers else knn.installed_peers(options.device)
+    if options.device.type == "cpu":
+        # A peer's thread pool can be limited only once it is loaded.
+        for entry in peers.values():
             entry(torch.rand(1, 4, 3), 1)
     torch.set_num_threads(options.threads)
     lines = []
     with threadpool_limits(options.threads):
-        for line in table(options):
+        for line in table(peers, options):
             print(line, flush=True)
             lines.append(line)
     if options.write:

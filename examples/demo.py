@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from pyg_knn.transforms import KNNGraph
 from torch import Tensor
 from torch_geometric.data import Data
 
 import pyg_knn
+from pyg_knn.transforms import KNNGraph
 
 
 def terrain(size: int = 200_000) -> Data:

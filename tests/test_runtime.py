@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 from oracles import batch_of, brute_graph
-from pyg_knn.transforms import KNNGraph
 from torch_geometric.data import Batch, Data
 
 from pyg_knn import backends, batch_to_ptr, knn_graph, knn_table
+from pyg_knn.transforms import KNNGraph
 
 
 def python(*arguments, **environment):

@@ -4,10 +4,11 @@ import pickle
 import pytest
 import torch
 from oracles import brute_graph, cosine_distances
-from pyg_knn.transforms import KNNGraph
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torch_geometric.loader import DataLoader
 from torch_geometric.transforms import Center, Compose
+
+from pyg_knn.transforms import KNNGraph
 
 
 def assert_same(actual, expected):
