@@ -1,5 +1,8 @@
 """Brute-force answers that share no code with the package, and clouds that are hard on it."""
 
+import itertools
+import math
+
 import numpy as np
 import torch
 
@@ -43,6 +46,73 @@ def brute_knn(x, y, k, batch_x=None, batch_y=None, loop=None):
 
 def brute_graph(x, k, batch=None, loop=False):
     return brute_knn(x, x, k, batch, batch, loop).flip(0)
+
+
+def brute_radius(x, y, r, batch_x=None, batch_y=None, cap=None, keep="first", skip_self=False):
+    """`[query, point]` edges. `r` is a number, or a tensor with one for each query."""
+    x, y = (points.cpu().numpy() for points in (x, y))
+    r = np.reshape(r.cpu().double().numpy() if isinstance(r, torch.Tensor) else float(r), (-1, 1))
+    with np.errstate(all="ignore"):
+        distance = squared_distances(x, y)
+        inside = (distance < (r * r).astype(distance.dtype)) | np.isinf(r) | ((distance == 0) & (r > 0))
+    inside &= np.isfinite(y).all(1)[:, None] & np.isfinite(x).all(1)
+    if batch_x is not None:
+        inside &= batch_y.cpu().numpy()[:, None] == batch_x.cpu().numpy()
+    if skip_self:
+        np.fill_diagonal(inside, False)
+    if cap is not None:
+        priority = np.where(inside, distance if keep == "nearest" else 0, np.nan)
+        np.put_along_axis(inside, priority.argsort(axis=1, kind="stable")[:, cap:], False, 1)
+    return torch.from_numpy(np.stack(inside.nonzero()))
+
+
+def brute_radius_graph(x, r, batch=None, loop=False, cap=None, keep="first"):
+    return brute_radius(x, x, r, batch, batch, cap, keep, not loop).flip(0)
+
+
+def brute_periodic(pos, cell, pbc, r, k=None, loop=False):
+    """Rows of (neighbour, centre, shift...) for one system, in order of centre, neighbour and shift.
+    With `k`, only the k nearest within `r`, in order of distance."""
+    dtype, pbc = pos.numpy().dtype, np.array(pbc)
+    pos, cell = pos.double().numpy(), cell.double().numpy() * pbc[:, None]
+    duals = np.linalg.pinv(cell)
+    widths = np.ceil(r * np.linalg.norm(duals, axis=0) + 0.5).astype(int) * pbc
+    steps = np.array(list(itertools.product(*(range(-w, w + 1) for w in widths))))
+    finite, rows = np.isfinite(pos).all(1).nonzero()[0], [np.zeros((0, 2 + len(pbc)))]
+    for centre in finite:
+        apart = pos[finite] - pos[centre]
+        shifts = (steps - np.round(apart @ duals)[:, None] * pbc).reshape(-1, len(pbc))
+        atoms = finite.repeat(len(steps))
+        vectors = apart.repeat(len(steps), 0) + sum(shifts[:, [a]] * cell[a] for a in range(len(pbc)))
+        sums = squared_distances(vectors.astype(dtype), np.zeros((1, len(pbc)), dtype))[0]
+        sums[(atoms == centre) & ~shifts.any(1)] = -1 if loop else np.inf
+        chosen = (sums < dtype.type(r * r)).nonzero()[0]
+        if k is not None:
+            chosen = chosen[sums[chosen].argsort(kind="stable")[:k]]
+        rows.append(np.column_stack([atoms[chosen], np.full(len(chosen), centre), shifts[chosen]]))
+    return torch.from_numpy(np.concatenate(rows)).long()
+
+
+def serial_fps(x, count, start=None):
+    x = x.cpu().numpy()
+    finite = np.isfinite(x).all(1)
+    sums, picks = np.where(finite, np.inf, -1), []
+    for _ in range(min(count, len(x))):
+        pick = sums.argmax() if picks or start is None else start
+        with np.errstate(all="ignore"):
+            sums = np.fmin(sums, squared_distances(x, x[[pick]])[0])
+        sums[pick] = -2
+        picks.append(int(pick))
+    return torch.tensor(picks, dtype=torch.int64)
+
+
+def serial_fps_batch(x, batch, ratio):
+    parts = [torch.zeros(0, dtype=torch.int64)]
+    for example in batch.unique():
+        members = (batch == example).nonzero()[:, 0]
+        count = math.ceil(np.float32(len(members)) * np.float32(ratio))
+        parts.append(members[serial_fps(x[members], count)])
+    return torch.cat(parts)
 
 
 def cosine_distances(x, y):

@@ -1,5 +1,16 @@
-"""PyG transforms that build graphs."""
+"""PyG transforms that build graphs and sample points."""
 
+from .farthest_point_sampling import FarthestPointSampling
+from .grid_sampling import GridSampling
 from .knn_graph import KNNGraph
+from .periodic_graph import PeriodicKNNGraph, PeriodicRadiusGraph
+from .radius_graph import RadiusGraph
 
-__all__ = ["KNNGraph"]
+__all__ = [
+    "FarthestPointSampling",
+    "GridSampling",
+    "KNNGraph",
+    "PeriodicKNNGraph",
+    "PeriodicRadiusGraph",
+    "RadiusGraph",
+]

@@ -5,9 +5,10 @@ from torch_geometric.utils import to_undirected
 
 import pyg_knn
 from pyg_knn.ops import checks
-from pyg_knn.ops.distance import as_rows, pair_distance
+from pyg_knn.ops.distance import pair_distance
 
-from .graph_transform import Graph, GraphTransform
+from .graph_transform import Graph, GraphTransform, edge_ends
+from .point_transform import Points
 
 
 class KNNGraph(GraphTransform):
@@ -36,30 +37,22 @@ class KNNGraph(GraphTransform):
         attr: str = "pos",
         distance: str | None = None,
     ) -> None:
-        checks.is_source_to_target(flow)
-        if distance in (attr, "edge_index", "batch", "ptr"):
-            raise ValueError(f"'distance' would overwrite '{distance}'")
+        super().__init__(loop, flow, attr, distance)
         self.k = checks.as_count("k", k)
-        self.loop = loop
         self.force_undirected = force_undirected
-        self.flow = flow
         self.cosine = cosine
         self.num_workers = num_workers
-        self.attr = attr
-        self.distance = distance
 
-    def build(self, points: Tensor, batch: Tensor | None, ptr: Tensor | None) -> Graph:
+    def build(self, points: Points) -> Graph:
         edge_index = pyg_knn.knn_graph(
-            points, self.k, batch, self.loop, self.flow, self.cosine, ptr=ptr
+            points.values, self.k, points.batch, self.loop, self.flow, self.cosine, ptr=points.ptr
         )
         if self.force_undirected:
-            edge_index = to_undirected(edge_index, num_nodes=len(points))
-        graph = {"edge_index": edge_index}
-        if self.distance is not None:
-            rows = as_rows(points)
-            ends = [rows.index_select(0, index) for index in edge_index]
-            graph[self.distance] = pair_distance(ends[0], ends[1], self.cosine)
-        return graph
+            edge_index = to_undirected(edge_index, num_nodes=len(points.values))
+        return {"edge_index": edge_index}
+
+    def lengths(self, points: Points, graph: Graph) -> Tensor:
+        return pair_distance(*edge_ends(points, graph), self.cosine)
 
     def most_edges(self, sizes: Tensor) -> Tensor | None:
         if self.force_undirected:

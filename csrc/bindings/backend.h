@@ -1,70 +1,47 @@
-// core/backend.h for Python. Tensors arrive as addresses, so no binary depends on torch, and the
-// caller answers for their types, sizes and lifetimes.
+// core/backend.h for Python.
 #pragma once
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <tuple>
-
-#include "core/backend.h"
+#include "bindings/fields.h"
 
 namespace pyg_knn {
 
 namespace py = pybind11;
 
-using Address = uintptr_t;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+using SurveyFields = std::tuple<uint64_t, uint64_t, uint32_t, uint32_t, uint64_t, uint64_t, bool, bool>;
 
-// Plain tuples, in the order of the structs' fields, cost less to pass than bound classes.
-using CloudFields = std::tuple<Address, Address, Address, Address, uint32_t, uint32_t>;
-using SearchFields = std::tuple<CloudFields, CloudFields, int, bool, bool, int, uint32_t>;
-using PathFields = std::pair<bool, bool>;
-using OutputFields = std::tuple<Address, Address, Address, Address>;
-using SurveyFields = std::tuple<uint64_t, uint64_t, uint32_t, uint32_t, bool, bool>;
-
-template <class T = void>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
-
-inline Cloud to_cloud(const CloudFields& fields) {
-  const auto [points, ids, batch, ptr, size, ptr_size] = fields;
-  return {at(points), at<uint32_t>(ids), at<int64_t>(batch), at<int64_t>(ptr), size, ptr_size};
-}
-
-inline Search to_search(const SearchFields& fields) {
-  const auto [x, y, dim, is_double, cosine, self, k] = fields;
-  return {to_cloud(x), to_cloud(y), dim, is_double, cosine, x == y, Self(self), k};
-}
-
-inline Path to_path(PathFields fields) { return {fields.first, fields.second}; }
-
-inline void bind_backend(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> unlocked;
-  module.attr("MAILBOX_BYTES") = kMailboxBytes;
+template <class Subject, class Fields>
+void bind_survey(py::module_& module, const char* name, Subject (*convert)(const Fields&)) {
   module.def(
-      "survey",
-      [](const SearchFields& search, int64_t last_example, Address mailbox,
+      name,
+      [convert](const Fields& subject, int64_t last_example, Address mailbox,
          Address stream) -> std::optional<SurveyFields> {
-        const auto s = survey(to_search(search), last_example, at(mailbox), at(stream));
+        const auto s = survey(convert(subject), last_example, at(mailbox), at(stream));
         if (!s) return std::nullopt;
-        return SurveyFields{s->edges, s->pairs, s->widest, s->largest, s->irregular, s->non_finite};
+        return SurveyFields{s->edges, s->pairs, s->widest, s->largest, s->examples, s->fault, s->irregular, s->non_finite};
       },
-      unlocked);
+      Unlocked());
+}
+
+inline void bind_knn(py::module_& module) {
+  bind_survey(module, "survey_search", to_search);
   module.def(
       "row_lengths",
       [](const SearchFields& search, Address lengths, Address stream) {
         row_lengths(to_search(search), at<int64_t>(lengths), at(stream));
       },
-      unlocked);
+      Unlocked());
   module.def(
       "unit_vectors",
       [](Address vectors, Address units, int64_t count, int dim, bool is_double, Address stream) {
         unit_vectors(at(vectors), at(units), count, dim, is_double, at(stream));
       },
-      unlocked);
-  module.def("choose_path", [](const SearchFields& search, uint64_t pairs, uint32_t largest) {
-    const Path path = choose_path(to_search(search), pairs, largest);
+      Unlocked());
+  module.def("choose_knn_path", [](const SearchFields& search, uint64_t pairs, uint32_t largest) {
+    const Path path = choose_knn_path(to_search(search), pairs, largest);
     return PathFields{path.tree, path.shared};
   });
   module.def("knn_scratch_bytes", [](const SearchFields& search, PathFields path) {
@@ -72,14 +49,75 @@ inline void bind_backend(py::module_& module) {
   });
   module.def(
       "knn",
-      [](const SearchFields& search, PathFields path, const OutputFields& fields, Address scratch,
+      [](const SearchFields& search, PathFields path, const OutputFields& output, Address scratch,
          Address stream) {
-        const auto [neighbours, centres, distances, row_ptr] = fields;
-        const Output output{at<int64_t>(neighbours), at<int64_t>(centres), at(distances),
-                            at<int64_t>(row_ptr)};
-        knn(to_search(search), to_path(path), output, at(scratch), at(stream));
+        knn(to_search(search), to_path(path), to_output(output), at(scratch), at(stream));
       },
-      unlocked);
+      Unlocked());
+}
+
+inline void bind_radius(py::module_& module) {
+  py::class_<RadiusSearch>(module, "RadiusSearch", py::module_local())
+      .def("prepare", [](RadiusSearch& search, Address scratch) { search.prepare(at(scratch)); }, Unlocked())
+      .def("shrink", [](RadiusSearch& search, Address farthest) { search.shrink(at(farthest)); })
+      .def(
+          "count",
+          [](RadiusSearch& search, uint64_t most_edges, Address mailbox) {
+            const Tally tally = search.count(most_edges, at(mailbox));
+            return std::pair(tally.edges, tally.widest);
+          },
+          Unlocked())
+      .def(
+          "write",
+          [](RadiusSearch& search, const OutputFields& output, Address shifts, bool reversed, std::optional<uint32_t> width) {
+            search.write({to_output(output), at(shifts), reversed}, width);
+          },
+          Unlocked());
+  // Returns the search, and the scratch that it needs.
+  module.def("radius_search", [](const SearchFields& search, const ReachFields& reach, uint64_t pairs,
+                                 uint32_t largest, std::optional<PathFields> path, Address stream) {
+    auto made = radius_search(to_search(search), to_reach(reach), pairs, largest,
+                              path ? std::optional(to_path(*path)) : std::nullopt, at(stream));
+    const size_t bytes = made->scratch_bytes();
+    return std::pair(std::move(made), bytes);
+  });
+
+  module.attr("MOST_WRAPS") = kMostWraps;
+  module.attr("MOST_IMAGES") = kMostImages;
+  bind_survey(module, "survey_tiling", to_tiling);
+  module.def(
+      "write_images",
+      [](const TilingFields& tiling, Address points, Address images, Address batch, uint32_t count, Address stream) {
+        write_images(to_tiling(tiling), {at(points), at<Image>(images), at<int64_t>(batch)}, count, at(stream));
+      },
+      Unlocked());
+}
+
+inline void bind_fps(py::module_& module) {
+  bind_survey(module, "survey_sampling", to_sampling);
+  module.def(
+      "fps_quotas",
+      [](const SamplingFields& sampling, Address quotas, uint32_t examples, Address stream) {
+        fps_quotas(to_sampling(sampling), at<int64_t>(quotas), examples, at(stream));
+      },
+      Unlocked());
+  module.def("fps_scratch_bytes", [](const SamplingFields& sampling, uint32_t largest, std::optional<bool> tree) {
+    return fps_scratch_bytes(to_sampling(sampling), largest, tree);
+  });
+  module.def(
+      "fps",
+      [](const SamplingFields& sampling, const PicksFields& picks, std::optional<bool> tree, Address scratch,
+         Address mailbox, Address stream) {
+        fps(to_sampling(sampling), to_picks(picks), tree, at(scratch), at(mailbox), at(stream));
+      },
+      Unlocked());
+}
+
+inline void bind_backend(py::module_& module) {
+  module.attr("MAILBOX_BYTES") = kMailboxBytes;
+  bind_knn(module);
+  bind_radius(module);
+  bind_fps(module);
 }
 
 }  // namespace pyg_knn

@@ -50,6 +50,11 @@ struct Cloud {
     return ptr ? int64_t{equal_range(ptr, ptr_size, position).end} - 1 : 0;
   }
 
+  // Whether a position is in an example that `example_at` has given, without a search.
+  PYG_KNN_INLINE bool is_in(uint32_t position, int64_t example) const {
+    return batch ? batch[position] == example : span_of(example).holds(position);
+  }
+
   // An example that this cloud does not have is empty.
   PYG_KNN_INLINE Span span_of(int64_t example) const {
     if (batch) return equal_range(batch, size, example);

@@ -48,16 +48,31 @@ struct Key<double> {
   }
 };
 
+// A key of the index alone, for the rows of a radius search.
+struct ByIndex;
+
+template <>
+struct Key<ByIndex> {
+  uint32_t index_;
+
+  PYG_KNN_INLINE uint32_t index() const { return index_; }
+  PYG_KNN_INLINE bool operator<(Key other) const { return index_ < other.index_; }
+};
+
 // An empty slot. It follows every real key, even one whose distance overflowed.
 template <class T>
 PYG_KNN_INLINE Key<T> no_key() {
-  return {kInfinity<T>, kNoIndex};
+  if constexpr (std::is_same_v<T, ByIndex>) {
+    return {kNoIndex};
+  } else {
+    return {kInfinity<T>, kNoIndex};
+  }
 }
 
 // No key precedes this one. It fills the slots of a list that are not to be searched for.
 template <class T>
 PYG_KNN_INLINE Key<T> least_key() {
-  return {0, 0};
+  return Key<T>{};
 }
 
 template <class T>
@@ -71,6 +86,12 @@ PYG_KNN_INLINE void order(Key<T>& low, Key<T>& high) {
   const bool swap = b < a;
   low = swap ? b : a;
   high = swap ? a : b;
+}
+
+PYG_KNN_INLINE void order(Key<ByIndex>& low, Key<ByIndex>& high) {
+  const uint32_t a = low.index(), b = high.index();
+  low = {lesser(a, b)};
+  high = {greater(a, b)};
 }
 
 }  // namespace pyg_knn

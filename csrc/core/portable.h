@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define PYG_KNN_INLINE __host__ __device__ __forceinline__
@@ -18,6 +19,10 @@ template <class T>
 inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
 template <class T>
 inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+
+// An unsigned integer as wide as T.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
 template <class To, class From>
 PYG_KNN_INLINE To bit_cast(From from) {

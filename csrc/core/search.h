@@ -1,9 +1,7 @@
-// A kNN search and where its answer goes, alike for both devices.
+// A search and where its answer goes, alike for both devices.
 #pragma once
 
-#include "core/cloud.h"
-#include "core/key.h"
-#include "core/metric.h"
+#include "core/survey.h"
 
 namespace pyg_knn {
 
@@ -19,6 +17,7 @@ struct Search {
   bool same;    // y is x
   Self self;
   uint32_t k;  // counts the query itself under Self::kFirst
+  const double* radii;  // of a radius search, one for each row; or null
 
   // How many of `points` a query gets, if all are finite.
   PYG_KNN_INLINE uint32_t row_length(Span points) const {
@@ -29,6 +28,28 @@ struct Search {
   // in that one's place.
   PYG_KNN_INLINE uint32_t excluded(uint32_t query) const {
     return self == Self::kOrdinary ? kNoIndex : query;
+  }
+
+  template <class T>
+  PYG_KNN_INLINE Survey survey_share(int64_t last_example, Stride stride) const {
+    Survey survey{};
+    bool non_finite = any_non_finite(y.row<T>(0, 0), int64_t{y.size} * dim, stride);
+    bool sound = check_examples(y, last_example, stride, [&](int64_t example) {
+      const Span queries = y.span_of(example), points = same ? queries : x.span_of(example);
+      const uint64_t count = queries.size();
+      const uint32_t length = row_length(points);
+      survey = survey + Survey{count * length, count * points.size(), length, points.size()};
+    });
+    if (!same) {
+      non_finite |= any_non_finite(x.row<T>(0, 0), int64_t{x.size} * dim, stride);
+      sound &= check_examples(x, last_example, stride, [](int64_t) {});
+    }
+    for (int64_t i = stride.first; radii && i < y.size; i += stride.step) {
+      survey.note(radii[i] >= 0 ? Fault::kNone : Fault::kBadValue, i);
+    }
+    survey.irregular = !sound;
+    survey.non_finite = non_finite;
+    return survey;
   }
 };
 
@@ -44,6 +65,7 @@ struct Output {
   int64_t* centres;        // or null
   void* distances;         // or null
   const int64_t* row_ptr;  // [queries + 1], or null where every row has k slots
+  void* last_keys;  // or null; if not, each row's k-th key goes here, and nothing else is written
 
   PYG_KNN_INLINE Row row(const Search& search, uint32_t query) const {
     if (!row_ptr) return {int64_t{query} * search.k, search.k, query};
@@ -52,6 +74,10 @@ struct Output {
 
   template <class T>
   PYG_KNN_INLINE void write(const Search& search, Row row, uint32_t rank, Key<T> key) const {
+    if (last_keys) {
+      if (rank == search.k - 1) static_cast<Key<T>*>(last_keys)[row.query] = key;
+      return;
+    }
     const int64_t slot = row.begin + rank;
     const bool is_self = rank == 0 && search.self == Self::kFirst && key.index() != kNoIndex;
     neighbours[slot] = int32_t(is_self ? row.query : key.index());

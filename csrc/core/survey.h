@@ -1,23 +1,35 @@
-// One pass over a search's input that tells the host all it needs to check the call, size the
-// output and choose an algorithm. It is the only read-back of a call on the GPU.
+// One pass over a call's input that tells the host all it needs to check the call, size the
+// output and choose an algorithm.
 #pragma once
 
-#include "core/search.h"
+#include "core/cloud.h"
+#include "core/key.h"
+#include "core/metric.h"
 
 namespace pyg_knn {
+
+// What is wrong with an input. pyg_knn/ops/survey.py has the same list.
+enum class Fault { kNone, kBadValue, kManyImages, kFarAtom, kFlatCell };
 
 struct Survey {
   uint64_t edges;    // if all points are finite
   uint64_t pairs;    // of a query and a point in one example
   uint32_t widest;   // the longest row
   uint32_t largest;  // the most points that one query faces
+  uint64_t examples;  // one past the last that has points; only a Sampling tells
+  uint64_t fault;     // the gravest, times 2^32, plus the index of an item that has it
   bool irregular;    // a batch is unsorted or out of range, or a ptr is bad: ignore the counts
   bool non_finite;
 
   PYG_KNN_INLINE Survey operator+(const Survey& other) const {
     return {edges + other.edges,           pairs + other.pairs,
             greater(widest, other.widest), greater(largest, other.largest),
+            greater(examples, other.examples), greater(fault, other.fault),
             irregular || other.irregular,  non_finite || other.non_finite};
+  }
+
+  PYG_KNN_INLINE void note(Fault found, uint32_t item) {
+    if (found != Fault::kNone) fault = greater(fault, uint64_t(found) << 32 | item);
   }
 };
 
@@ -54,26 +66,6 @@ PYG_KNN_INLINE bool any_non_finite(const T* values, int64_t count, Stride stride
   int found = 0;
   for (int64_t i = stride.first; i < count; i += stride.step) found |= !is_finite(values[i]);
   return found;
-}
-
-template <class T>
-PYG_KNN_INLINE Survey survey_share(const Search& search, int64_t last_example, Stride stride) {
-  const Cloud &x = search.x, &y = search.y;
-  Survey survey{};
-  bool non_finite = any_non_finite(y.row<T>(0, 0), int64_t{y.size} * search.dim, stride);
-  bool sound = check_examples(y, last_example, stride, [&](int64_t example) {
-    const Span queries = y.span_of(example), points = search.same ? queries : x.span_of(example);
-    const uint64_t count = queries.size();
-    const uint32_t length = search.row_length(points);
-    survey = survey + Survey{count * length, count * points.size(), length, points.size()};
-  });
-  if (!search.same) {
-    non_finite |= any_non_finite(x.row<T>(0, 0), int64_t{x.size} * search.dim, stride);
-    sound &= check_examples(x, last_example, stride, [](int64_t) {});
-  }
-  survey.irregular = !sound;
-  survey.non_finite = non_finite;
-  return survey;
 }
 
 }  // namespace pyg_knn

@@ -1,22 +1,10 @@
-// The kNN search on the CPU. Small examples go whole to one thread each; a large one is built and
-// searched by all of them.
-#include <numeric>
-
+// The kNN search on the CPU.
+#include "cpu/examples.h"
 #include "cpu/nearest_lists.h"
 #include "cpu/walk.h"
 
 namespace pyg_knn {
 namespace {
-
-// Waking the threads costs about as much as searching this many coordinates.
-constexpr int64_t kLeastSharedWork = 1024;
-constexpr int64_t kLeavesPerTask = 16;
-
-struct Example {
-  Span points, queries;
-
-  int64_t work() const { return int64_t{queries.size()} + points.size() / 8; }
-};
 
 // One thread's buffers, reused from example to example.
 template <class T, int D>
@@ -34,16 +22,7 @@ class Searcher {
     leaves_.clear();
     Tree<T, D>::list_leaves(queries().root(), leaves_);
 
-    const int64_t count = leaves_.size();
-    const int64_t step = lesser(kLeavesPerTask, count / (4 * threads) + 1);
-    run_workers(ceil_div(count, step), threads, [&](Tasks& tasks) {
-      NearestLists<T> own;
-      tasks.each([&](int64_t task) {
-        for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) {
-          search_leaf(*leaves_[i], threads > 1 ? own : lists_);
-        }
-      });
-    });
+    share_leaves(leaves_, threads, lists_, [&](const Node& leaf, NearestLists<T>& lists) { search_leaf(leaf, lists); });
   }
 
  private:
@@ -59,7 +38,7 @@ class Searcher {
     const uint32_t length = search_.row_length({0, x_.root().size});
     if (length > 0) {
       lists.reset(leaf.size, length - (search_.self == Self::kFirst), length);
-      Walk(search_, x_, queries(), leaf, lists).run();
+      Walk(search_, x_, queries(), leaf, lists).run(first_bits(leaf.size));
       lists.merge_all(leaf.size);
     }
     // Local copies, or every store to the output would force them to be read again.
@@ -84,30 +63,20 @@ class Searcher {
 
 template <class T, int D>
 void search_examples(const Search& search, Path path, const Output& output) {
-  const int64_t work = Example{{0, search.x.size}, {0, search.y.size}}.work();
-  const int threads = work * search.dim < kLeastSharedWork ? 1 : thread_count();
-  std::vector<Example> small, large;
-  for (uint32_t position = 0; position < search.y.size;) {
-    const int64_t number = search.y.example_at(position);
-    const Example example{search.x.span_of(number), search.y.span_of(number)};
-    const bool is_large = threads > 1 && example.work() > work / (2 * threads) &&
-                          example.work() * search.dim >= kLeastSharedWork * threads / 2;
-    (is_large || example.work() == work ? large : small).push_back(example);
-    position = example.queries.end;
-  }
-  run_workers(small.size(), threads, [&](Tasks& tasks) {
+  const Schedule schedule(search);
+  run_workers(schedule.small.size(), schedule.threads, [&](Tasks& tasks) {
     Searcher<T, D> searcher(search, path, output);
-    tasks.each([&](int64_t i) { searcher.run(small[i], 1); });
+    tasks.each([&](int64_t i) { searcher.run(schedule.small[i], 1); });
   });
   DefaultFloatMode mode;
   Searcher<T, D> searcher(search, path, output);
-  for (const Example& example : large) searcher.run(example, threads);
+  for (const Example& example : schedule.large) searcher.run(example, schedule.threads);
 }
 
 }  // namespace
 
 // Cutting space costs a point about as much as meeting this many queries does.
-Path choose_path(const Search& search, uint64_t pairs, uint32_t) {
+Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t) {
   constexpr uint64_t kQueriesPerBuild = 32;
   return {pairs > kQueriesPerBuild * search.x.size, true};
 }
@@ -115,23 +84,10 @@ Path choose_path(const Search& search, uint64_t pairs, uint32_t) {
 size_t knn_scratch_bytes(const Search&, Path) { return 0; }
 
 void knn(const Search& search, Path path, const Output& output, void*, Stream) {
-  with_scalar(search.is_double, [&](auto scalar) {
+  with_space(search.is_double, search.cosine ? 0 : search.dim, [&](auto scalar, auto width) {
     using T = decltype(scalar);
-    const size_t slots =
-        output.row_ptr ? output.row_ptr[search.y.size] : size_t{search.y.size} * search.k;
-    prefer_huge_pages(output.neighbours, slots * sizeof(int64_t));
-    prefer_huge_pages(output.centres, slots * sizeof(int64_t));
-    prefer_huge_pages(output.distances, slots * sizeof(T));
-    switch (search.cosine ? 0 : search.dim) {
-      case 2:
-        return search_examples<T, 2>(search, path, output);
-      case 3:
-        return search_examples<T, 3>(search, path, output);
-      case 4:
-        return search_examples<T, 4>(search, path, output);
-      default:
-        return search_examples<T, 0>(search, path, output);
-    }
+    prefer_huge_pages<T>(output, search, search.y.size);
+    search_examples<T, width()>(search, path, output);
   });
 }
 

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "core/network.h"
+#include "cpu/sort.h"
 #include "cpu/tree.h"
 
 namespace pyg_knn {
@@ -57,10 +57,9 @@ struct Keys<double> {
 
 template <class T>
 class NearestLists {
-  // Networks run in registers on blocks of this many keys, and through memory between blocks.
-  static constexpr int kBlock = 8;
-
  public:
+  static constexpr bool kNearFirst = true;
+
   // Each list keeps `wanted` keys, and has least_key in its further slots up to `length`.
   void reset(int queries, uint32_t wanted, uint32_t length) {
     slots_ = round_up(length, kBlock);
@@ -80,7 +79,15 @@ class NearestLists {
   }
 
   const T* worst_distances() const { return worst_distance_; }
-  uint32_t worst_index(int query) const { return worst_index_[query]; }
+
+  // Of the queries `within` reach of a node, some of them `tied` with its bound, those that may
+  // want a point of it.
+  PYG_KNN_INLINE uint32_t wanting(uint32_t within, uint32_t tied, uint32_t lowest_id) const {
+    for_each_bit(within & tied, [&](int query) {
+      within ^= uint32_t{lowest_id >= worst_index_[query]} << query;
+    });
+    return within;
+  }
 
   // Adds the points of a leaf that have a bit in `chosen`.
   PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
@@ -109,45 +116,12 @@ class NearestLists {
   // A group's slots, followed by its waiting keys and then by no_key.
   Keys<T>* list(int group) { return keys_.data() + group * pitch_; }
 
-  template <class Network>
-  static PYG_KNN_INLINE void each_block(Keys<T>* keys, int64_t count, Network network) {
-    for (Keys<T>* end = keys + count; keys < end; keys += kBlock) network(keys);
-  }
-
-  // Sorts each aligned bitonic sequence of 2 * gap keys. Keys past `count` would sort last, so
-  // their comparisons are left out.
-  template <Direction Way>
-  static PYG_KNN_INLINE void merge_sequences(Keys<T>* keys, int64_t count, int64_t gap) {
-    for (; gap >= kBlock; gap /= 2) {
-      for (int64_t i = 0; i + gap < count; i += kBlock, i += i & gap) {
-        for (int j = 0; j < kBlock; ++j) {
-          Keys<T>&a = keys[i + j], &b = keys[i + j + gap];
-          Way == Direction::kAscending ? order(a, b) : order(b, a);
-        }
-      }
-    }
-    each_block(keys, count, [](Keys<T>* block) { merge_bitonic<kBlock, Way>(block); });
-  }
-
-  static PYG_KNN_INLINE void sort(Keys<T>* keys, int64_t count) {
-    each_block(keys, count, [](Keys<T>* block) { sort_keys<kBlock>(block); });
-    for (int64_t half = kBlock; half < count; half *= 2) {
-      // Meeting the other half back to front makes two ascending halves into two bitonic ones.
-      for (int64_t middle = half; middle < count; middle += 2 * half) {
-        for (int64_t i = 0; i < lesser(half, count - middle); i += kBlock) {
-          for (int j = 0; j < kBlock; ++j) order(keys[middle - 1 - i - j], keys[middle + i + j]);
-        }
-      }
-      merge_sequences<Direction::kAscending>(keys, count, half / 2);
-    }
-  }
-
   void merge(int group) {
     uint32_t* waiting = waiting_ + group * kGroup;
     const int64_t count = round_up(*std::max_element(waiting, waiting + kGroup), kBlock);
     if (count == 0) return;
     Keys<T>*kept = list(group), *fresh = kept + slots_;
-    sort(fresh, count);
+    sort_blocks(fresh, count);
     for (int64_t i = 0; i < lesser(count, slots_); ++i) order(kept[i], fresh[i]);
     std::fill_n(fresh, count, Keys<T>::all(no_key<T>()));
     merge_sequences<Direction::kDescending>(kept, slots_,

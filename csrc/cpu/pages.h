@@ -3,7 +3,7 @@
 
 #include <sys/mman.h>
 
-#include "core/portable.h"
+#include "core/search.h"
 
 namespace pyg_knn {
 
@@ -16,6 +16,16 @@ inline void prefer_huge_pages(const void* start, size_t bytes) {
   const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
   if (start && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+// Returns the number of slots.
+template <class T>
+size_t prefer_huge_pages(const Output& output, const Search& search, uint32_t rows) {
+  const size_t slots = output.row_ptr ? output.row_ptr[rows] : size_t{rows} * search.k;
+  prefer_huge_pages(output.neighbours, slots * sizeof(int64_t));
+  prefer_huge_pages(output.centres, slots * sizeof(int64_t));
+  prefer_huge_pages(output.distances, slots * sizeof(T));
+  return slots;
 }
 
 }  // namespace pyg_knn

@@ -4,11 +4,16 @@
 
 namespace pyg_knn {
 
-std::optional<Survey> survey(const Search& search, int64_t last_example, void*, Stream) {
-  return with_scalar(search.is_double, [&](auto scalar) {
-    return survey_share<decltype(scalar)>(search, last_example, {0, 1});
+template <class Subject>
+std::optional<Survey> survey(const Subject& subject, int64_t last_example, void*, Stream) {
+  return with_scalar(subject.is_double, [&](auto scalar) {
+    return subject.template survey_share<decltype(scalar)>(last_example, {0, 1});
   });
 }
+
+template std::optional<Survey> survey(const Search&, int64_t, void*, Stream);
+template std::optional<Survey> survey(const Tiling&, int64_t, void*, Stream);
+template std::optional<Survey> survey(const Sampling&, int64_t, void*, Stream);
 
 void row_lengths(const Search& search, int64_t* lengths, Stream) {
   for (uint32_t position = 0; position < search.y.size;) {
@@ -32,6 +37,30 @@ void unit_vectors(const void* vectors, void* units, int64_t count, int dim, bool
       }
     });
   });
+}
+
+void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, Stream) {
+  constexpr int64_t kStep = 1024;
+  const Cloud& atoms = tiling.atoms;
+  with_scalar(tiling.is_double, [&](auto scalar) {
+    using T = decltype(scalar);
+    parallel_for(ceil_div(atoms.size, kStep), thread_count(), [&](int64_t task) {
+      const uint32_t end = lesser<int64_t>(atoms.size, (task + 1) * kStep);
+      for (uint32_t i = task * kStep; i < end;) {
+        const int64_t example = atoms.example_at(i);
+        const Cell cell = Cell::of<T>(tiling.cells, example);
+        const Fractions fractions(cell);
+        for (; i < end && atoms.is_in(i, example); ++i) {
+          const ImageBox box = fractions.images_of(Vec3::load<T>(atoms.points, i), tiling.halo_at(i));
+          for (uint32_t n = 0; n < box.size(); ++n) output.write<T>(tiling, cell, box, i, example, n);
+        }
+      }
+    });
+  });
+}
+
+void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, Stream) {
+  for (uint32_t i = 0; i < examples; ++i) quotas[i] = sampling.quota(i, sampling.cloud.span_of(i).size());
 }
 
 }  // namespace pyg_knn

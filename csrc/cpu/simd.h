@@ -6,6 +6,9 @@
 #include <immintrin.h>
 #endif
 
+#include <array>
+#include <utility>
+
 #include "core/metric.h"
 
 namespace pyg_knn {
@@ -59,6 +62,9 @@ PYG_KNN_INLINE Vector<double> lesser(Vector<double> a, Vector<double> b) {
 PYG_KNN_INLINE Vector<double> greater(Vector<double> a, Vector<double> b) {
   return PYG_KNN_INTRINSIC(max_pd)(a, b);
 }
+PYG_KNN_INLINE Vector<float> lesser(Vector<float> a, Vector<float> b) {
+  return PYG_KNN_INTRINSIC(min_ps)(a, b);
+}
 PYG_KNN_INLINE Vector<float> greater(Vector<float> a, Vector<float> b) {
   return PYG_KNN_INTRINSIC(max_ps)(a, b);
 }
@@ -109,6 +115,73 @@ PYG_KNN_INLINE uint32_t lanes_at_most(V a, V b) {
   uint32_t bits = 0;
   for (int i = 0; i < kVectorBytes / (kSingle ? 4 : 8); ++i) bits |= uint32_t{a[i] <= b[i]} << i;
   return bits;
+#endif
+}
+
+// A bit for each lane where a < b.
+PYG_KNN_INLINE uint32_t lanes_under(Vector<int32_t> a, Vector<int32_t> b) {
+#if defined(__AVX512F__)
+  return _mm512_cmplt_epi32_mask(__m512i(a), __m512i(b));
+#elif defined(PYG_KNN_INTRINSIC)
+  return PYG_KNN_INTRINSIC(movemask_ps)(Vector<float>(a < b));
+#else
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes<int32_t>; ++i) bits |= uint32_t{a[i] < b[i]} << i;
+  return bits;
+#endif
+}
+
+template <int Mask, class V, size_t... Lanes>
+PYG_KNN_INLINE V swap_lanes(V vector, std::index_sequence<Lanes...>) {
+  return V{vector[Lanes ^ Mask]...};
+}
+
+// In every lane.
+template <class V, int Mask = 1>
+PYG_KNN_INLINE V greatest_lane(V vector) {
+  constexpr int kCount = sizeof(V) / sizeof(vector[0]);
+  if constexpr (Mask == kCount) {
+    return vector;
+  } else {
+    return greatest_lane<V, 2 * Mask>(greater(vector, swap_lanes<Mask>(vector, std::make_index_sequence<kCount>{})));
+  }
+}
+
+// The sums of several vectors of pairs, where `difference(c, i)` is for the lanes from i on.
+template <class V, int Count, class Difference>
+PYG_KNN_INLINE void sum_up(V (&sums)[Count], int dim, Difference difference) {
+  for (V& sum : sums) sum = V{};
+  for (int c = 0; c < dim; ++c) {
+#pragma GCC unroll 16
+    for (int v = 0; v < Count; ++v) sums[v] = add_term(sums[v], difference(c, v * int{sizeof(V) / sizeof(sums[0][0])}));
+  }
+}
+
+// Appends those of kLanes<uint32_t> values that have a bit in `chosen`. It may write a whole vector.
+PYG_KNN_INLINE uint32_t* append_chosen(uint32_t* end, const uint32_t* values, uint32_t chosen) {
+#if defined(__AVX512F__)
+  store(end, _mm512_maskz_compress_epi32(chosen, load<__m512i>(values)));
+  return end + __builtin_popcount(chosen);
+#elif defined(__AVX2__)
+  // For each mask, the places of its bits, a byte to each.
+  static constexpr auto kPlaces = [] {
+    std::array<uint64_t, 256> places{};
+    for (int mask = 0; mask < 256; ++mask) {
+      for (int bit = 7; bit >= 0; --bit) {
+        if (mask >> bit & 1) places[mask] = places[mask] << 8 | bit;
+      }
+    }
+    return places;
+  }();
+  const __m256i places = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kPlaces[chosen]));
+  store(end, _mm256_permutevar8x32_epi32(load<__m256i>(values), places));
+  return end + __builtin_popcount(chosen);
+#else
+  for (int i = 0; i < kLanes<uint32_t>; ++i) {
+    *end = values[i];
+    end += chosen >> i & 1;
+  }
+  return end;
 #endif
 }
 

@@ -223,4 +223,15 @@ class Tree {
   Node root_;
 };
 
+// Calls `body` with the scalar and the D of the tree that serves these points.
+template <class Body>
+auto with_space(bool is_double, int dim, Body body) {
+  return with_scalar(is_double, [&](auto scalar) {
+    if (dim == 2) return body(scalar, std::integral_constant<int, 2>{});
+    if (dim == 3) return body(scalar, std::integral_constant<int, 3>{});
+    if (dim == 4) return body(scalar, std::integral_constant<int, 4>{});
+    return body(scalar, std::integral_constant<int, 0>{});
+  });
+}
+
 }  // namespace pyg_knn

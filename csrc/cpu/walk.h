@@ -1,6 +1,7 @@
 // Takes one leaf of queries through a tree together. A node is loaded once and bounded for all of
-// them in SIMD; a bit mask carries on those that can still use it. Each query meets the children of
-// a node in its own best order, and never skips a point whose key is less than its worst.
+// them in SIMD; a bit mask carries on those that can still use it. The collector says how far each
+// query reaches. If it is kNearFirst, each query meets the children of a node in its own best order;
+// otherwise the lower indices come first.
 #pragma once
 
 #include "cpu/tree.h"
@@ -23,22 +24,13 @@ class Walk {
         cosine_(search.cosine),
         collector_(collector) {}
 
-  void run() {
-    if (points_.root().size > 0) visit(points_.root(), first_bits(count_));
+  // `active` has a bit for each query that is to take part.
+  void run(uint32_t active) {
+    if (points_.root().size > 0) visit(points_.root(), active);
   }
 
  private:
   bool cosine() const { return D == 0 && cosine_; }
-
-  // The sums of kLeaf pairs, a vector at a time, where `difference(c, i)` is for lanes from i on.
-  template <class Difference>
-  PYG_KNN_INLINE void sum_up(V (&sums)[kVectors], Difference difference) const {
-    for (V& sum : sums) sum = V{};
-    for (int c = 0; c < points_.dim(); ++c) {
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) sums[v] = add_term(sums[v], difference(c, v * kLanes<T>));
-    }
-  }
 
   PYG_KNN_INLINE V query_lanes(int c, int first) const {
     return load<V>(queries_ + int64_t{c} * count_ + first);
@@ -46,7 +38,7 @@ class Walk {
 
   PYG_KNN_INLINE uint32_t who_can_use(const Node& node, uint32_t active) const {
     V bounds[kVectors];
-    sum_up(bounds, [&](int c, int first) {
+    sum_up(bounds, points_.dim(), [&](int c, int first) {
       const V query = query_lanes(c, first);
       return gap(broadcast(node.low()[c]), broadcast(node.high()[c]), query, query);
     });
@@ -59,17 +51,18 @@ class Walk {
       within |= lanes_at_most(bound, worst) << first;
       beyond_or_tied |= lanes_at_most(worst, bound) << first;
     }
-    active &= within;
-    for_each_bit(active & beyond_or_tied, [&](int query) {
-      active ^= uint32_t{node.lowest_id >= collector_.worst_index(query)} << query;
-    });
-    return active;
+    return collector_.wanting(active & within, beyond_or_tied, node.lowest_id);
   }
 
   void visit(const Node& node, uint32_t active) {
     active = who_can_use(node, active);
     if (!active) return;
     if (!node.children) return scan(node, active);
+    if constexpr (!Collector::kNearFirst) {
+      const bool swapped = node.children[1].lowest_id < node.children[0].lowest_id;
+      visit(node.children[swapped], active);
+      return visit(node.children[!swapped], active);
+    }
     uint32_t nearer_first = 0;
 #pragma GCC unroll 16
     for (int first = 0; first < kLeaf; first += kLanes<T>) {
@@ -85,7 +78,7 @@ class Walk {
     const int64_t size = leaf.size;
     for_each_bit(active, [&](int query) {
       V sums[kVectors];
-      sum_up(sums, [&](int c, int first) {
+      sum_up(sums, points_.dim(), [&](int c, int first) {
         return load<V>(coordinates + c * size + first) - queries_[int64_t{c} * count_ + query];
       });
       const V worst = broadcast(collector_.worst_distances()[query]);

@@ -5,7 +5,7 @@
 namespace pyg_knn {
 
 // The longest list that fits in one lane's registers.
-inline constexpr int kMostLaneSlots = 64;
+constexpr uint32_t most_lane_slots(bool is_double) { return is_double ? 32 : 64; }
 
 // Defined in cuda/knn_launch.cuh.
 template <class T, int D>

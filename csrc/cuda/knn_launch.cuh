@@ -3,8 +3,7 @@
 #pragma once
 
 #include "cuda/knn.cuh"
-#include "cuda/knn_lanes.cuh"
-#include "cuda/knn_warps.cuh"
+#include "cuda/knn_kernels.cuh"
 
 namespace pyg_knn {
 
@@ -16,7 +15,8 @@ void launch_knn(const Search& search, const Tree& tree, const Output& output, bo
     launch(kernel, warps, kWarp, stream, search, tree, output);
   };
   // Every list size costs compile time, so only the commonest spaces get all of them.
-  constexpr bool kSingle = sizeof(T) == 4, kCommon = S::kLean;
+  constexpr bool kCommon = S::kLean;
+  constexpr uint32_t kMost = most_lane_slots(sizeof(T) == 8);
   const uint32_t k = search.k;
   if (share_traversal) {
     const int64_t warps = lane_warps(search, tree);
@@ -31,9 +31,7 @@ void launch_knn(const Search& search, const Tree& tree, const Output& output, bo
     if constexpr (kCommon) {
       if (k <= 48) return run(knn_lanes_kernel<S, 48>, warps);
     }
-    if constexpr (kSingle) {
-      if (k <= kMostLaneSlots) return run(knn_lanes_kernel<S, kMostLaneSlots>, warps);
-    }
+    if (k <= kMost) return run(knn_lanes_kernel<S, kMost>, warps);
   }
   if constexpr (kCommon) {
     if (k <= 32) return run(knn_warps_kernel<S, 1>, search.y.size);

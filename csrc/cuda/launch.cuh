@@ -24,6 +24,16 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Stream s
   check(cudaGetLastError());
 }
 
+inline void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
+
+// Where kernels find pinned memory.
+template <class T>
+T* on_device(T* pinned) {
+  T* address;
+  check(cudaHostGetDevicePointer(&address, pinned, 0));
+  return address;
+}
+
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // Over a null base it only measures, so one piece of code both sizes and lays out the scratch.

@@ -11,16 +11,22 @@ namespace pyg_knn {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kSurveyThreads = 1024;
+// Cells take many registers.
+template <class Subject>
+constexpr int kSurveyThreads = std::is_same_v<Subject, Tiling> ? 512 : 1024;
+
+int64_t work_in(const Search& search) { return int64_t{greater(search.x.size, search.y.size)} * (search.dim / 4 + 1); }
+int64_t work_in(const Tiling& tiling) { return tiling.atoms.size; }
+int64_t work_in(const Sampling& sampling) { return sampling.cloud.size; }
 
 // Each block writes its part straight to the host, which saves a memset and a copy.
-template <class T>
-__global__ void __launch_bounds__(kSurveyThreads)
-    survey_kernel(Search search, int64_t last_example, Survey* mailbox) {
-  using Reduce = cub::BlockReduce<Survey, kSurveyThreads>;
+template <class T, class Subject>
+__global__ void __launch_bounds__(kSurveyThreads<Subject>)
+    survey_kernel(Subject subject, int64_t last_example, Survey* mailbox) {
+  using Reduce = cub::BlockReduce<Survey, kSurveyThreads<Subject>>;
   __shared__ typename Reduce::TempStorage shared;
-  const Stride stride{global_thread(), int64_t{gridDim.x} * kSurveyThreads};
-  const Survey survey = Reduce(shared).Sum(survey_share<T>(search, last_example, stride));
+  const Stride stride{global_thread(), int64_t{gridDim.x} * kSurveyThreads<Subject>};
+  const Survey survey = Reduce(shared).Sum(subject.template survey_share<T>(last_example, stride));
   if (threadIdx.x > 0) return;
   if (mailbox) {
     mailbox[blockIdx.x] = survey;
@@ -28,6 +34,7 @@ __global__ void __launch_bounds__(kSurveyThreads)
     assert(!survey.irregular &&
            "pyg_knn: a ptr must rise from 0 to the number of points, and the "
            "batch of batch_to_ptr must be sorted and within batch_size");
+    assert(!survey.fault && "pyg_knn: 'r' must not be negative or NaN");
   }
 }
 
@@ -42,6 +49,22 @@ template <class T>
 __global__ void unit_vectors_kernel(const T* vectors, T* units, int64_t count, int dim) {
   const int64_t i = global_thread();
   if (i < count) to_unit_vector(vectors + i * dim, dim, units + i * dim);
+}
+
+template <class T>
+__global__ void images_kernel(Tiling tiling, TilingOutput output, uint32_t images) {
+  const int64_t slot = global_thread();
+  if (slot >= images) return;
+  const uint32_t position = equal_range(tiling.offsets, tiling.atoms.size + 1, slot).end - 1;
+  const int64_t example = tiling.atoms.example_at(position);
+  const Cell cell = Cell::of<T>(tiling.cells, example);
+  const ImageBox box = Fractions(cell).images_of(Vec3::load<T>(tiling.atoms.points, position), tiling.halo_at(position));
+  output.write<T>(tiling, cell, box, position, example, slot - tiling.offsets[position]);
+}
+
+__global__ void quotas_kernel(Sampling sampling, int64_t* quotas, uint32_t examples) {
+  const int64_t i = global_thread();
+  if (i < examples) quotas[i] = sampling.quota(i, sampling.cloud.span_of(i).size());
 }
 
 }  // namespace
@@ -59,25 +82,35 @@ std::string cuda_version() {
 
 std::vector<int> cuda_architectures() { return {__CUDA_ARCH_LIST__}; }
 
-std::optional<Survey> survey(const Search& search, int64_t last_example, void* mailbox,
-                             Stream stream) {
-  Search surveyed = search;
-  Survey* device_mailbox = nullptr;
-  if (mailbox) {
-    check(cudaHostGetDevicePointer(&device_mailbox, mailbox, 0));
-  } else {
-    surveyed.dim = 0;  // nobody would hear of non-finite coordinates
+template <class Subject>
+std::optional<Survey> survey(const Subject& subject, int64_t last_example, void* mailbox, Stream stream) {
+  Subject surveyed = subject;
+  if constexpr (std::is_same_v<Subject, Search>) {
+    if (!mailbox) surveyed.dim = 0;  // nobody would hear of non-finite coordinates
   }
-  const int64_t items = int64_t{greater(search.x.size, search.y.size)} * (surveyed.dim / 4 + 1);
-  const int blocks = lesser<int64_t>(items / kSurveyThreads + 1, kMailboxSlots);
-  with_scalar(search.is_double, [&](auto scalar) {
-    launch(survey_kernel<decltype(scalar)>, blocks, kSurveyThreads, stream, surveyed, last_example,
-           device_mailbox);
+  const int blocks = lesser<int64_t>(work_in(surveyed) / kSurveyThreads<Subject> + 1, kMailboxSlots);
+  with_scalar(subject.is_double, [&](auto scalar) {
+    launch(survey_kernel<decltype(scalar), Subject>, blocks, kSurveyThreads<Subject>, stream, surveyed, last_example,
+           mailbox ? on_device(static_cast<Survey*>(mailbox)) : nullptr);
   });
   if (!mailbox) return std::nullopt;
-  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+  wait_for(stream);
   const auto* parts = static_cast<const Survey*>(mailbox);
   return std::accumulate(parts, parts + blocks, Survey{});
+}
+
+template std::optional<Survey> survey(const Search&, int64_t, void*, Stream);
+template std::optional<Survey> survey(const Tiling&, int64_t, void*, Stream);
+template std::optional<Survey> survey(const Sampling&, int64_t, void*, Stream);
+
+void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images, Stream stream) {
+  with_scalar(tiling.is_double, [&](auto scalar) {
+    launch(images_kernel<decltype(scalar)>, ceil_div(images, kThreads), kThreads, stream, tiling, output, images);
+  });
+}
+
+void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, Stream stream) {
+  launch(quotas_kernel, ceil_div(examples, kThreads), kThreads, stream, sampling, quotas, examples);
 }
 
 void row_lengths(const Search& search, int64_t* lengths, Stream stream) {

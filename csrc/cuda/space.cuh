@@ -33,6 +33,7 @@ class Space {
  public:
   using Scalar = T;
   static constexpr bool kLean = sizeof(Point<T, D>) <= 16;  // it takes few registers
+  static constexpr bool kMayBePeriodic = D == 3;
 
   struct Shared {
     Candidate tile[kWarp + kPairStep];
@@ -51,6 +52,8 @@ class Space {
         walk_(tree, cosine_, shared.walk) {}
 
   __device__ __forceinline__ bool query_is_finite() const { return query_.finite(); }
+  __device__ __forceinline__ Vec3 query() const { return {{query_.at[0], query_.at[1], query_.at[2]}}; }
+  __device__ __forceinline__ bool in_index_order() const { return !has_tree_; }
 
   // Starts on the points of `span`, for the lanes that are `active`.
   template <bool QueryPerLane>
@@ -64,8 +67,9 @@ class Space {
     walk_.start(span, box, search_.same ? home : kNoIndex);
   }
 
-  __device__ __forceinline__ Span next(Key<T> worst, T reach) {
-    return walks_ ? walk_.next(query_, worst, reach) : scan_.next();
+  template <class Wants>
+  __device__ __forceinline__ Span next(Wants wants, T reach) {
+    return walks_ ? walk_.next(query_, wants, reach) : scan_.next();
   }
 
   // About half of a leaf's points are out of every query's reach, and are dropped here.
@@ -122,7 +126,7 @@ class Space<T, 0> {
 
  public:
   using Scalar = T;
-  static constexpr bool kLean = false;
+  static constexpr bool kLean = false, kMayBePeriodic = false;
 
   struct Shared {
     union {
@@ -146,13 +150,16 @@ class Space<T, 0> {
   __device__ __forceinline__ bool query_is_finite() const {
     return !any_non_finite(query_, search_.dim, {0, 1});
   }
+  __device__ __forceinline__ Vec3 query() const { return {}; }
+  __device__ __forceinline__ bool in_index_order() const { return true; }
 
   template <bool QueryPerLane>
   __device__ __forceinline__ void start(Span span, bool) {
     scan_ = Scan(span);
   }
 
-  __device__ __forceinline__ Span next(Key<T>, T) { return scan_.next(); }
+  template <class Wants>
+  __device__ __forceinline__ Span next(Wants, T) { return scan_.next(); }
 
   __device__ __forceinline__ int share(Span tile, T) {
     T sums[kWarp] = {};

@@ -1,8 +1,8 @@
 // The two ways to go through an example's points, 32 at a time: all of them in turn, or a walk down
 // the tree that takes near boxes first and skips those that no query of the warp can use.
 //
-// A traversal knows nothing of collectors. It is given each lane's `worst` key, and never skips a
-// point whose key is less. A lane with no query passes least_key.
+// A traversal knows nothing of collectors. It asks each lane whether it `wants` a box, given a key
+// that no point in the box precedes in distance or in index.
 #pragma once
 
 #include "cuda/tree.cuh"
@@ -49,8 +49,9 @@ class Walk {
     open(top_, node_at(span.begin, top_));
   }
 
-  // `reach` is the largest distance among the lanes' worst keys.
-  __device__ __forceinline__ Span next(const Point<T, D>& query, Key<T> worst, T reach) {
+  // No lane wants a sum past `reach`.
+  template <class Wants>
+  __device__ __forceinline__ Span next(const Point<T, D>& query, Wants wants, T reach) {
     for (;;) {
       const uint32_t turn = warp_min(child_.bound <= reach ? child_.turn : kNoIndex);
       if (turn == kNoIndex) {
@@ -64,7 +65,7 @@ class Walk {
       const Box<T, D> box = box_of(node);
       T bound = box.bound(query);
       if (cosine_) bound = cosine_bound(bound, query.at[0]);
-      if (!any_lane(Key<T>(bound, box.lowest_id) < worst)) continue;
+      if (!any_lane(wants(Key<T>(bound, box.lowest_id)))) continue;
       if (level_ == 0) {
         return {greater(node * kWarp, span_.begin), lesser(node * kWarp + kWarp, span_.end)};
       }

@@ -107,17 +107,22 @@ struct Tree {
 // Calls `body` with the scalar and the padded dimension that serve a search, or 0 past
 // kMaxTreeDim. Only the widest one knows cosine, to keep it out of the others' inner loops.
 template <class Body>
-auto with_space(const Search& search, Body body) {
-  return with_scalar(search.is_double, [&](auto scalar) {
-    if (search.dim > kMaxTreeDim) return body(scalar, std::integral_constant<int, 0>{});
-    if (!search.cosine) {
-      if (search.dim <= 3) return body(scalar, std::integral_constant<int, 3>{});
+auto with_space(bool is_double, int dim, bool cosine, Body body) {
+  return with_scalar(is_double, [&](auto scalar) {
+    if (dim > kMaxTreeDim) return body(scalar, std::integral_constant<int, 0>{});
+    if (!cosine) {
+      if (dim <= 3) return body(scalar, std::integral_constant<int, 3>{});
       if constexpr (sizeof(scalar) == 4) {
-        if (search.dim == 4) return body(scalar, std::integral_constant<int, 4>{});
+        if (dim == 4) return body(scalar, std::integral_constant<int, 4>{});
       }
     }
     return body(scalar, std::integral_constant<int, kMaxTreeDim>{});
   });
+}
+
+template <class Body>
+auto with_space(const Search& search, Body body) {
+  return with_space(search.is_double, search.dim, search.cosine, body);
 }
 
 // Reorders the clouds of `search` into scratch, points it at them, and returns the tree over x.

@@ -27,6 +27,10 @@ __device__ __forceinline__ Key<T> from_lane(Key<T> key, int source) {
   return {from_lane(key.distance(), source), from_lane(key.index(), source)};
 }
 
+__device__ __forceinline__ Key<ByIndex> from_lane(Key<ByIndex> key, int source) {
+  return {from_lane(key.index(), source)};
+}
+
 // Reduces over each aligned group of `Lanes` lanes.
 template <int Lanes = kWarp, class V, class Combine>
 __device__ __forceinline__ V reduce_lanes(V value, Combine combine) {
@@ -43,6 +47,25 @@ __device__ __forceinline__ uint32_t warp_min(uint32_t value) {
 #else
   return reduce_lanes(value, [](uint32_t a, uint32_t b) { return lesser(a, b); });
 #endif
+}
+
+__device__ __forceinline__ uint64_t warp_min(uint64_t value) {
+  const uint32_t high = warp_min(uint32_t(value >> 32));
+  return uint64_t{high} << 32 | warp_min(value >> 32 == high ? uint32_t(value) : ~0u);
+}
+
+template <class T>
+__device__ __forceinline__ Key<T> warp_min(Key<T> key) {
+  const auto own = bit_cast<Bits<T>>(key.distance()), least = warp_min(own);
+  return {bit_cast<T>(least), warp_min(own == least ? key.index() : kNoIndex)};
+}
+
+__device__ __forceinline__ uint32_t warp_max(uint32_t value) { return ~warp_min(~value); }
+
+// Calls `body(lane)` in every lane, for each of `lanes` in turn.
+template <class Body>
+__device__ __forceinline__ void for_each_lane(uint32_t lanes, Body body) {
+  for (; lanes; lanes &= lanes - 1) body(__ffs(lanes) - 1);
 }
 
 // The largest of values that are negative only where they are to be ignored, and never NaN.

@@ -9,7 +9,8 @@ from pyg_knn.backends import Backend
 from pyg_knn.ops import checks
 from pyg_knn.ops.cloud import address, dense
 from pyg_knn.ops.library import define, dynamic_size
-from pyg_knn.ops.search import Self, Survey
+from pyg_knn.ops.search import Self
+from pyg_knn.ops.survey import Survey
 
 
 def batch_to_ptr(batch: Tensor, batch_size: int | None = None) -> Tensor:
@@ -41,9 +42,9 @@ def _batch_to_ptr_kernel(backend: Backend, batch: Tensor, batch_size: int | None
         batch_size = int(batch[-1]) + 1 if len(batch) else 0
     # The survey of points without coordinates checks the batch vector alone.
     cloud = (0, 0, address(batch), 0, len(batch), 0)
-    search = (cloud, cloud, 0, False, False, Self.ORDINARY, 0)
+    search = (cloud, cloud, 0, False, False, Self.ORDINARY, 0, 0)
     mailbox = backend.mailbox() if waits else 0
-    found = backend.kernels.survey(search, batch_size - 1, mailbox, backend.stream())
+    found = backend.kernels.survey_search(search, batch_size - 1, mailbox, backend.stream())
     if found is not None and Survey(*found).irregular:
         checks.check_ascending("batch", batch)
         checks.check_batch_values("batch", batch, batch_size)

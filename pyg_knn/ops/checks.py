@@ -6,6 +6,7 @@ obscure message. The rest run inside the operators, so that no call can skip the
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
@@ -60,6 +61,27 @@ def as_batch_size(value: Any) -> int | None:
     return None if value is None else as_count("batch_size", value)
 
 
+def as_cap(value: Any) -> int | None:
+    return None if value is None else as_count("max_num_neighbors", value)
+
+
+def as_real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"'{name}' takes real numbers (got {value!r})")
+    return value if isinstance(value, (float, torch.SymFloat)) else float(value)  # type: ignore[return-value]
+
+
+def as_radius(value: Any) -> tuple[float, Tensor | None]:
+    """One radius, or else one for each query."""
+    return (0.0, value.detach()) if isinstance(value, Tensor) else (as_real("r", value), None)
+
+
+def keeps_nearest(keep: str) -> bool:
+    if keep not in ("first", "nearest"):
+        raise ValueError(f"'keep' must be 'first' or 'nearest' (got {keep!r})")
+    return keep == "nearest"
+
+
 def is_source_to_target(flow: str) -> bool:
     if flow not in ("source_to_target", "target_to_source"):
         raise ValueError(f"'flow' must be 'source_to_target' or 'target_to_source' (got {flow!r})")
@@ -75,6 +97,11 @@ def check_points(name: str, points: Tensor) -> torch.dtype:
     if points.dim() not in (1, 2):
         raise ValueError(f"'{name}' must have shape [N] or [N, D] (got {list(points.shape)})")
     return WORKING_DTYPES[points.dtype]
+
+
+def check_radius(r: float) -> None:
+    if not r >= 0:
+        raise ValueError(f"'r' must not be negative or NaN (got {r})")
 
 
 def check_size(name: str, size: int) -> None:

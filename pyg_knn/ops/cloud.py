@@ -23,7 +23,7 @@ def dense(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 class Cloud:
     """Errors call the points `name`, and add `suffix` to "batch" and "ptr"."""
 
-    __slots__ = ("batch", "dim", "ids", "points", "ptr", "size", "suffix")
+    __slots__ = ("batch", "dim", "ids", "is_ragged", "limit", "points", "ptr", "size", "suffix")
 
     def __init__(
         self,
@@ -53,8 +53,12 @@ class Cloud:
                 checks.check_ptr_values("ptr" + suffix, ptr, self.size)
             ptr = dense(ptr, torch.int64, device)
         self.points = dense(points, dtype, device)
+        if self.dim == 0:  # all such points are equal
+            self.points, self.dim = self.points.new_zeros(self.size), 1
+        self.is_ragged = batch is not None or ptr is not None
         self.batch, self.ptr, self.suffix = batch, ptr, suffix
         self.ids: Tensor | None = None
+        self.limit: tuple[int, str] | None = None  # on the examples, and the argument that sets it
 
     def fields(self) -> tuple[int, ...]:
         ptr_size = 0 if self.ptr is None else self.ptr.numel()
@@ -66,6 +70,24 @@ class Cloud:
             self.size,
             ptr_size,
         )
+
+    def check_batch_size(self, batch_size: int | None) -> None:
+        if self.ptr is not None and batch_size is not None and self.ptr.numel() - 1 > batch_size:
+            raise ValueError(
+                f"'batch_size' is {batch_size}, "
+                f"but 'ptr{self.suffix}' has {len(self.ptr) - 1} examples"
+            )
+
+    def limit_examples(self, name: str, values: Tensor | None) -> None:
+        """`values` has one row for all examples, or one for each."""
+        if values is None or (rows := values.shape[0]) == 1:
+            return
+        if self.batch is None:
+            examples = 1 if self.ptr is None else self.ptr.numel() - 1
+            if rows != examples:
+                raise ValueError(f"'{name}' is for {rows} examples, but the points are in {examples}")
+        if self.limit is None or rows < self.limit[0]:
+            self.limit = (rows, name)
 
     def normalise(self, backend: Backend) -> None:
         """Replaces the points by the unit vectors that cosine search compares."""
@@ -81,5 +103,8 @@ class Cloud:
             checks.check_ptr_values("ptr" + self.suffix, self.ptr, self.size)
         if self.batch is not None:
             checks.check_batch_values("batch" + self.suffix, self.batch, batch_size)
-            self.batch, order = self.batch.sort()
+            if self.limit is not None and (highest := int(self.batch.max())) >= self.limit[0]:
+                rows, name = self.limit
+                raise ValueError(f"'{name}' is for {rows} examples, but 'batch' holds {highest}")
+            self.batch, order = self.batch.sort(stable=True)
             self.points, self.ids = self.points.index_select(0, order), order.int()

@@ -11,8 +11,8 @@ from pyg_knn.backends import Backend
 from pyg_knn.ops import checks
 from pyg_knn.ops.checks import Ptr, as_batch, as_batch_size, as_count, as_ptr, as_tensor
 from pyg_knn.ops.cloud import Cloud
-from pyg_knn.ops.distance import as_rows, pair_distance
-from pyg_knn.ops.library import LIBRARY, define, dynamic_size
+from pyg_knn.ops.library import define
+from pyg_knn.ops.results import PAIR, define_table, edges_fake, pair_arguments
 from pyg_knn.ops.search import Search, Self, cloud_pair
 
 
@@ -140,22 +140,14 @@ def _arguments(
     """In the order of _ARGUMENTS."""
     _check_p(p)
     return (
-        as_tensor("x", x),
-        as_tensor("y", y),
-        as_batch("batch_x", batch_x),
-        as_batch("batch_y", batch_y),
-        as_ptr("ptr_x", ptr_x),
-        as_ptr("ptr_y", ptr_y),
+        *pair_arguments(x, y, batch_x, batch_y, ptr_x, ptr_y),
         as_count("k", k),
         bool(cosine),
         as_batch_size(batch_size),
     )
 
 
-_ARGUMENTS = (
-    "Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, Tensor? ptr_x, Tensor? ptr_y, "
-    "SymInt k, bool cosine, SymInt? batch_size"
-)
+_ARGUMENTS = f"{PAIR}, SymInt k, bool cosine, SymInt? batch_size"
 
 
 def _search(backend: Backend, *arguments: Any) -> Search:
@@ -194,56 +186,25 @@ def _nearest_kernel(
     return index.clone()
 
 
-def _edges_fake(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty((2, dynamic_size()), dtype=torch.int64)
-
-
-def _table_fake(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(checks.check_points("x", x), checks.check_points("y", y))
-    shape = (y.shape[0], rest[-3])
-    return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.int64)
-
-
-def _table_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], output[1])
-    ctx.cosine = inputs[-2]
-
-
-def _table_backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    x, y, index = ctx.saved_tensors
-
-    def distances(x: Tensor, y: Tensor) -> Tensor:
-        # Padding gathers an extra row of zeros, and no NaN may meet its zero gradient.
-        points = torch.nn.functional.pad(x, (0, 0, 0, 1))[index]
-        return pair_distance(points, y.nan_to_num(0, 0, 0)[:, None], ctx.cosine)
-
-    pull_back = torch.func.vjp(distances, as_rows(x), as_rows(y))[1]
-    of_x, of_y = pull_back(gradient.where(index >= 0, 0))
-    return of_x.reshape(x.shape), of_y.reshape(y.shape), *[None] * 7
-
-
 _knn = define(
     f"knn({_ARGUMENTS}) -> Tensor",
     lambda *arguments: _search(*arguments).edges(neighbour_row=1),
-    _edges_fake,
+    edges_fake,
 )
 _knn_graph = define(
     "knn_graph(Tensor x, SymInt k, Tensor? batch, Tensor? ptr, SymInt? batch_size, bool cosine, "
     "bool loop, bool source_to_target) -> Tensor",
     _knn_graph_kernel,
-    _edges_fake,
+    edges_fake,
 )
-# The distances come first, as in torch.topk: opcheck cannot differentiate the other order.
-_knn_table = define(
-    f"knn_table({_ARGUMENTS}) -> (Tensor, Tensor)",
+_knn_table = define_table(
+    "knn_table",
+    _ARGUMENTS,
     lambda *arguments: _search(*arguments).table(),
-    _table_fake,
+    is_cosine=lambda *arguments: arguments[-2],
 )
 _nearest = define(
     "nearest(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor",
     _nearest_kernel,
     lambda x, *_: x.new_empty(x.shape[0], dtype=torch.int64),
-)
-torch.library.register_autograd(
-    "pyg_knn::knn_table", _table_backward, setup_context=_table_setup, lib=LIBRARY
 )

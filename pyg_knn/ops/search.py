@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyg_knn.backends import Backend
-from pyg_knn.ops import checks
+from pyg_knn.ops import checks, memory
 from pyg_knn.ops.cloud import Cloud, address
+from pyg_knn.ops.survey import Survey, run_survey
 
 # Tests and benchmarks set this to a Path of csrc/core/backend.h: (tree, shared).
 forced_path: tuple[bool, bool] | None = None
@@ -24,27 +25,11 @@ class Self(IntEnum):
     FIRST = 2
 
 
-class Survey(NamedTuple):
-    """See csrc/core/survey.h."""
-
-    edges: int
-    pairs: int
-    widest: int
-    largest: int
-    irregular: bool = False
-    non_finite: bool = False
-
-
-def allocate(
-    shape: tuple[int, int], dtype: torch.dtype, device: torch.device, edges: int
-) -> Tensor:
-    try:
-        return torch.empty(shape, dtype=dtype, device=device)
-    except RuntimeError as error:
-        # The CPU's allocator, and a size past 2^63, raise a plain RuntimeError.
-        if isinstance(error, torch.AcceleratorError):
-            raise
-        raise torch.OutOfMemoryError(f"{edges:,} edges do not fit in memory on {device}") from error
+def edge_rows(edges: Tensor, neighbour_row: int) -> tuple[int, int]:
+    """Where the neighbours go, and where the centres do."""
+    first = edges.data_ptr()
+    second = first + edges.shape[1] * edges.itemsize
+    return (second, first) if neighbour_row else (first, second)
 
 
 def cloud_pair(
@@ -71,6 +56,8 @@ def cloud_pair(
 class Search:
     """The `k` nearest of `points` for each of `queries`."""
 
+    radii: Tensor | None = None  # of a radius search, one for each row
+
     def __init__(
         self,
         backend: Backend,
@@ -89,50 +76,51 @@ class Search:
         if k < 0:
             raise ValueError(f"'k' must not be negative (got {k})")
         for cloud in self.clouds:
-            if cloud.ptr is not None and batch_size is not None and len(cloud.ptr) - 1 > batch_size:
-                raise ValueError(
-                    f"'batch_size' is {batch_size}, "
-                    f"but 'ptr{cloud.suffix}' has {len(cloud.ptr) - 1} examples"
-                )
-            if cloud.dim == 0:
-                cloud.points, cloud.dim = cloud.points.new_zeros(cloud.size), 1
+            cloud.check_batch_size(batch_size)
             if cosine:
                 cloud.normalise(backend)
 
     def fields(self, k: int) -> tuple[Any, ...]:
         x = self.points.fields()
         y = x if self.queries is self.points else self.queries.fields()
-        return x, y, self.points.dim, self.dtype == torch.float64, self.cosine, self.own, k
+        return x, y, self.points.dim, self.dtype == torch.float64, self.cosine, self.own, k, address(self.radii)
+
+    def upper_bounds(self) -> Survey:
+        size, count = self.points.size, self.queries.size
+        k = min(self.k, size)
+        return Survey(count * k, count * size, k, size)
 
     def survey(self, wait: bool = True) -> Survey:
         """Unless it is to `wait`, a GPU is not asked, and the figures are upper bounds."""
-        size, count = self.points.size, self.queries.size
-        k = min(self.k, size)
-        last_example = 2**63 - 1 if self.batch_size is None else self.batch_size - 1
-        mailbox = self.backend.mailbox() if wait else 0
-        found = None
-        if wait or self.points.ptr is not None or self.queries.ptr is not None:
-            found = self.backend.kernels.survey(self.fields(k), last_example, mailbox, self.stream)
-        if found is None:
-            return Survey(count * k, count * size, k, size)
-        survey = Survey(*found)
-        if not survey.irregular:
-            return survey
-        for cloud in self.clouds:
-            cloud.sort_or_raise(self.batch_size)
-        return self.survey()
+        backend, k = self.backend, min(self.k, self.points.size)
+        mailbox = backend.mailbox() if wait else 0
+        survey = None
+        if wait or self.radii is not None or self.points.is_ragged or self.queries.is_ragged:
+            survey = run_survey(
+                lambda last: backend.kernels.survey_search(self.fields(k), last, mailbox, self.stream),
+                self.clouds,
+                self.batch_size,
+            )
+        if survey is not None and self.radii is not None and survey.fault:
+            checks.check_radius(float(self.radii[survey.gravest_fault()[1]]))
+        return survey or self.upper_bounds()
 
-    def run(self, survey: Survey, output: tuple[int, int, int, int]) -> None:
+    def run(self, survey: Survey, output: tuple[int, int, int, int, int]) -> None:
         kernels, fields = self.backend.kernels, self.fields(survey.widest)
-        path = forced_path or kernels.choose_path(fields, survey.pairs, survey.largest)
-        size = kernels.knn_scratch_bytes(fields, path)
-        scratch = torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
+        path = forced_path or kernels.choose_knn_path(fields, survey.pairs, survey.largest)
+        scratch = memory.scratch(kernels.knn_scratch_bytes(fields, path), self.device)
         kernels.knn(fields, path, output, address(scratch), self.stream)
+
+    def last_keys(self, survey: Survey, rows: int | None = None) -> Tensor:
+        """The k-th key of each row, as csrc/core/key.h stores it. Needs a row that long."""
+        keys = self.points.points.new_empty(rows or self.queries.size, 2)
+        self.run(survey, (0, 0, 0, 0, address(keys)))
+        return keys
 
     def edges(self, neighbour_row: int) -> Tensor:
         """`[2, E]`, with the queries in the row that is not `neighbour_row`."""
         survey = self.survey()
-        edges = allocate((2, survey.edges), torch.int64, self.device, survey.edges)
+        edges = memory.allocate((2, survey.edges), torch.int64, self.device, survey.edges)
         if survey.edges == 0:
             return edges
         row_ptr = None
@@ -141,8 +129,7 @@ class Search:
             lengths = address(row_ptr) + row_ptr.itemsize
             self.backend.kernels.row_lengths(self.fields(survey.widest), lengths, self.stream)
             row_ptr.cumsum_(0)
-        rows = (address(edges), address(edges) + survey.edges * edges.itemsize)
-        self.run(survey, (rows[neighbour_row], rows[1 - neighbour_row], 0, address(row_ptr)))
+        self.run(survey, (*edge_rows(edges, neighbour_row), 0, address(row_ptr), 0))
         return edges[:, edges[neighbour_row] >= 0] if survey.non_finite else edges
 
     def table(self) -> tuple[Tensor, Tensor]:
@@ -151,14 +138,17 @@ class Search:
         survey = self.survey(wait=self.points.batch is not None or self.queries.batch is not None)
         count, width = self.queries.size, survey.widest
         tables = [
-            allocate((count, self.k), dtype, self.device, count * self.k)
+            memory.allocate((count, self.k), dtype, self.device, count * self.k)
             for dtype in (self.dtype, torch.int64)
         ]
         found = tables if width == self.k else [table.new_empty(count, width) for table in tables]
         if count * width > 0:
-            self.run(survey, (address(found[1]), 0, address(found[0]), 0))
+            self.fill_table(survey, *found)
         if width < self.k:
             for table, part, padding in zip(tables, found, (torch.inf, -1), strict=True):
                 table[:, :width] = part
                 table[:, width:].fill_(padding)
         return tables[0], tables[1]
+
+    def fill_table(self, survey: Survey, distances: Tensor, index: Tensor) -> None:
+        self.run(survey, (address(index), 0, address(distances), 0, 0))

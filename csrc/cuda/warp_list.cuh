@@ -1,4 +1,4 @@
-// kNN with a query for each warp: for large k, and for queries too few or too far apart to share a
+// The best keys of a query for each warp: for long rows, and for queries too few or too far apart to share a
 // traversal. The list is spread over the lanes, and candidates wait in shared memory until there is
 // a list's worth of them. A row longer than the list is found in several passes, each of which
 // takes only the keys after the last pass's worst.
@@ -14,13 +14,10 @@ template <class T, int PerLane>
 class WarpList {
  public:
   static constexpr int kSlots = kWarp * PerLane;
-
-  struct Shared {
-    Key<T> keys[kSlots + kWarp];
-  };
+  static constexpr int kSharedKeys = kSlots + kWarp;
 
   // Slots past `wanted` are never replaced, so the worst wanted key is always the first.
-  __device__ __forceinline__ WarpList(uint32_t wanted, Shared& shared) : shared_(shared) {
+  __device__ __forceinline__ WarpList(uint32_t wanted, Key<T>* shared) : shared_(shared) {
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
       keys_[i] = lane() * PerLane + i < wanted ? no_key<T>() : least_key<T>();
@@ -32,7 +29,7 @@ class WarpList {
 
   __device__ __forceinline__ void add(Key<T> key, bool taken) {
     const uint32_t lanes = ballot(taken);
-    if (taken) shared_.keys[waiting_ + rank_among(lanes)] = key;
+    if (taken) shared_[waiting_ + rank_among(lanes)] = key;
     waiting_ += __popc(lanes);
   }
 
@@ -44,7 +41,7 @@ class WarpList {
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
       const int at = waiting_ + i * kWarp + lane();
-      fresh[i] = at < end ? shared_.keys[at] : no_key<T>();
+      fresh[i] = at < end ? shared_[at] : no_key<T>();
     }
     __syncwarp();
 
@@ -66,15 +63,15 @@ class WarpList {
     merge_lanes<Direction::kDescending>(keys_, kWarp);
   }
 
-  // Writes the first `count` slots, best first, from rank `first` on.
-  __device__ __forceinline__ void write(const Search& search, const Output& output, Row row,
-                                        uint32_t first, uint32_t count) {
+  // Calls `write(rank, key)` for the first `count` slots.
+  template <class Write>
+  __device__ __forceinline__ void drain(uint32_t count, Write write) {
     const auto padded = [](int slot) { return slot + slot / kWarp; };  // spreads the banks
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) shared_.keys[padded(lane() * PerLane + i)] = keys_[i];
+    for (int i = 0; i < PerLane; ++i) shared_[padded(lane() * PerLane + i)] = keys_[i];
     __syncwarp();
     for (uint32_t i = lane(); i < count; i += kWarp) {
-      output.write(search, row, first + i, shared_.keys[padded(count - 1 - i)]);
+      write(i, shared_[padded(count - 1 - i)]);
     }
     __syncwarp();
   }
@@ -98,49 +95,39 @@ class WarpList {
     merge_bitonic<PerLane, Way>(keys);
   }
 
-  Shared& shared_;
+  Key<T>* const shared_;
   int waiting_ = 0;
   Key<T> keys_[PerLane];
 };
 
-template <class Space, int PerLane>
-__global__ void __launch_bounds__(kWarp)
-    knn_warps_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
-                     const __grid_constant__ Output output) {
-  using T = typename Space::Scalar;
+// Finds the `length` best keys of the warp's query, and calls `write(rank, key)` for each. The first
+// `reserved` ranks are left to least_key.
+template <class T, int PerLane, class Space, class Goal, class Write>
+__device__ __forceinline__ void collect_warp(Space& space, Span span, const Goal& goal, bool active,
+                                             uint32_t length, uint32_t reserved, uint32_t excluded,
+                                             Key<T>* memory, Write write) {
   using List = WarpList<T, PerLane>;
-  __shared__ typename Space::Shared space_memory;
-  __shared__ typename List::Shared list_memory;
-
-  const uint32_t position = blockIdx.x;
-  const Row row = output.row(search, search.y.id(position));
-  const uint32_t excluded = search.excluded(row.query);
-  const Span span = search.x.span_of(search.y.example_at(position));
-  Space space(search, tree, position, space_memory);
-  const bool finite = space.query_is_finite();
-
   Key<T> found = least_key<T>();  // the last key of the pass before
-  for (uint32_t first = 0; first < row.length; first += List::kSlots) {
-    const uint32_t count = lesser<uint32_t>(List::kSlots, row.length - first);
-    List list(count - (first == 0 && finite && search.self == Self::kFirst), list_memory);
+  for (uint32_t first = 0; first < length; first += List::kSlots) {
+    const uint32_t count = lesser<uint32_t>(List::kSlots, length - first);
+    List list(count - (first == 0 ? reserved : 0), memory);
     Key<T> worst = list.worst();
-    bool more = finite && found < no_key<T>();
+    bool more = active && found < no_key<T>();
     if (more) space.template start<false>(span, true);
     while (more) {
-      const Span tile = space.next(worst, worst.distance());
+      const Span tile = space.next([&](auto least) { return goal.wants(least, worst); }, goal.reach(worst));
       more = tile.size() > 0;
       if (more) {
-        const Pair<T> pair = space.own_pair(tile);
-        const Key<T> key(pair.distance, pair.id);
-        list.add(key, pair.distance <= worst.distance() && key < worst && pair.id != excluded &&
-                          (first == 0 || found < key));
+        const auto pair = space.own_pair(tile);
+        const Key<T> key = goal.key(pair);
+        list.add(key, key < worst && pair.id != excluded && (first == 0 || found < key) && goal.holds(pair, worst));
       }
       if (list.waiting() >= (more ? List::kSlots : 1)) {
         list.merge();
         worst = list.worst();
       }
     }
-    list.write(search, output, row, first, count);
+    list.drain(count, [&](uint32_t rank, Key<T> key) { write(first + rank, key); });
     found = worst;
   }
 }

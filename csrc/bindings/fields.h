@@ -1,0 +1,82 @@
+// The structs of csrc/core from plain tuples, in the order of their fields. Those cost less to pass
+// than bound classes. Tensors arrive as addresses, so no binary depends on torch, and the caller
+// answers for their types, sizes and lifetimes.
+#pragma once
+
+#include <tuple>
+
+#include "core/backend.h"
+
+namespace pyg_knn {
+
+using Address = uintptr_t;
+
+template <class T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+using CloudFields = std::tuple<Address, Address, Address, Address, uint32_t, uint32_t>;
+
+inline Cloud to_cloud(const CloudFields& fields) {
+  const auto [points, ids, batch, ptr, size, ptr_size] = fields;
+  return {at(points), at<uint32_t>(ids), at<int64_t>(batch), at<int64_t>(ptr), size, ptr_size};
+}
+
+using SearchFields = std::tuple<CloudFields, CloudFields, int, bool, bool, int, uint32_t, Address>;
+
+inline Search to_search(const SearchFields& fields) {
+  const auto [x, y, dim, is_double, cosine, self, k, radii] = fields;
+  return {to_cloud(x), to_cloud(y), dim, is_double, cosine, x == y, Self(self), k, at<double>(radii)};
+}
+
+using PathFields = std::pair<bool, bool>;
+
+inline Path to_path(PathFields fields) { return {fields.first, fields.second}; }
+
+using OutputFields = std::tuple<Address, Address, Address, Address, Address>;
+
+inline Output to_output(const OutputFields& fields) {
+  const auto [neighbours, centres, distances, row_ptr, last_keys] = fields;
+  return {at<int64_t>(neighbours), at<int64_t>(centres), at(distances), at<int64_t>(row_ptr), at(last_keys)};
+}
+
+using CellsFields = std::tuple<Address, Address, int, bool, bool>;
+
+inline Cells to_cells(const CellsFields& fields) {
+  const auto [vectors, pbc, axes, vectors_vary, pbc_varies] = fields;
+  return {at(vectors), at<bool>(pbc), axes, vectors_vary, pbc_varies};
+}
+
+// Without `farthest`, which is set later.
+using ReachFields = std::tuple<double, Address, Address, uint32_t, Address, CellsFields>;
+
+inline Reach to_reach(const ReachFields& fields) {
+  const auto [radius, x, y, rows, images, cells] = fields;
+  return {radius, nullptr, at(x), at(y), rows, at<Image>(images), to_cells(cells)};
+}
+
+using TilingFields = std::tuple<CloudFields, bool, CellsFields, double, Address, Address>;
+
+inline Tiling to_tiling(const TilingFields& fields) {
+  const auto [atoms, is_double, cells, halo, halos, offsets] = fields;
+  return {to_cloud(atoms), is_double, to_cells(cells), halo, at<double>(halos), at<int64_t>(offsets)};
+}
+
+using SamplingFields = std::tuple<CloudFields, int, bool, Address, Address, int64_t, float, Address>;
+
+inline Sampling to_sampling(const SamplingFields& fields) {
+  const auto [cloud, dim, is_double, counts, ratios, count, ratio, seed] = fields;
+  Sampling sampling{to_cloud(cloud), dim, is_double, at<int64_t>(counts), at<float>(ratios), count, ratio, at<int64_t>(seed)};
+  sampling.cloud.ids = nullptr;
+  return sampling;
+}
+
+using PicksFields = std::tuple<Address, Address, uint32_t, uint32_t, uint32_t>;
+
+inline Picks to_picks(const PicksFields& fields) {
+  const auto [positions, offsets, examples, widest, largest] = fields;
+  return {at<int64_t>(positions), at<int64_t>(offsets), examples, widest, largest};
+}
+
+}  // namespace pyg_knn

@@ -1,0 +1,134 @@
+// What a radius search adds to a Search, whose k is then the cap on a row. A row holds the lowest
+// indices within the query's ball. To keep the nearest instead, a kNN search shrinks the balls first.
+#pragma once
+
+#include "core/cell.h"
+
+namespace pyg_knn {
+
+struct Reach {
+  double radius;          // unless the search has radii
+  const void* farthest;   // for each row, the last Key<T> that it may take; or null
+  const void *x, *y;      // the points and the queries, in the caller's order
+  uint32_t rows;
+  const Image* images;    // null, or what each point of the search's one cloud is an image of
+  Cells cells;
+};
+
+struct Tally {
+  unsigned long long edges;  // a lower bound, once it is past the most that were allowed
+  uint32_t widest;
+};
+
+struct RadiusOutput : Output {
+  void* shifts;   // [slots, 3], in a periodic search
+  bool reversed;  // the shifts lead from the neighbour to the query
+};
+
+// A query, as much of it as writing its row needs.
+struct Centre {
+  uint32_t query;  // its row, or kNoIndex for an image that is only a copy
+  int32_t shift[3];
+
+  static PYG_KNN_INLINE Centre of(const Reach& reach, uint32_t id) {
+    if (!reach.images) return {id, {}};
+    const Image image = reach.images[id];
+    return {image.tag & Image::kCopy ? kNoIndex : image.tag, {image.shift[0], image.shift[1], image.shift[2]}};
+  }
+
+  template <class T>
+  PYG_KNN_INLINE T periodic_sum(const Reach& reach, int64_t example, uint32_t id) const {
+    const Image image = reach.images[id];
+    const int32_t between[3] = {image.shift[0] - shift[0], image.shift[1] - shift[1], image.shift[2] - shift[2]};
+    return Cell::of<T>(reach.cells, example)
+        .template sum_between<T>(Vec3::load<T>(reach.x, image.atom()), Vec3::load<T>(reach.y, query), between);
+  }
+
+  // A periodic table gets sums, to be ranked; a plain one gets true distances.
+  template <class T, bool MayBePeriodic = true>
+  PYG_KNN_INLINE T distance(const Reach& reach, int dim, int64_t example, uint32_t id) const {
+    if (id == kNoIndex) return kInfinity<T>;
+    if (MayBePeriodic && reach.images) return periodic_sum<T>(reach, example, id);
+    const T* point = static_cast<const T*>(reach.x) + int64_t{id} * dim;
+    const T* own = static_cast<const T*>(reach.y) + int64_t{query} * dim;
+    T sum = 0;
+    for (int c = 0; c < dim; ++c) sum = add_term(sum, point[c] - own[c]);
+    return true_distance(sum, false);
+  }
+
+  // Writes all of a slot but its distance. kNoIndex pads a table.
+  template <class T, bool MayBePeriodic = true>
+  PYG_KNN_INLINE void write(const Reach& reach, const RadiusOutput& output, int64_t slot, uint32_t id) const {
+    if (MayBePeriodic && reach.images && id != kNoIndex) {
+      const Image image = reach.images[id];
+      id = image.atom();
+      for (int a = 0; a < 3; ++a) {
+        const int32_t between = image.shift[a] - shift[a];
+        static_cast<T*>(output.shifts)[3 * slot + a] = output.reversed ? -between : between;
+      }
+    }
+    output.neighbours[slot] = int32_t(id);
+    if (output.centres) output.centres[slot] = query;
+  }
+};
+
+// A point whose sum is under `sure` is inside, and one past `outer` is not. Between them lie the
+// rare points that `settle` must be asked about: ties with the farthest key, and images too close
+// to the surface to tell.
+template <class T>
+struct Ball {
+  T sure, outer;
+
+  static PYG_KNN_INLINE Ball empty() { return {-1, -2}; }
+
+  // `point` is the query as the search has it.
+  template <bool MayBePeriodic = true>
+  static PYG_KNN_INLINE Ball of(const Search& search, const Reach& reach, uint32_t query,
+                                int64_t example, Vec3 point) {
+    const double radius = radius_of(search, reach, query);
+    if (!(radius > 0)) return empty();
+    const T last = reach.farthest ? farthest(reach, query).distance() : kInfinity<T>;
+    if (!MayBePeriodic || !reach.images) {
+      const T end = bound(radius).distance();
+      const T below = radius == kInfinity<double> ? end : bit_cast<T>(bit_cast<Bits<T>>(end) - 1);
+      return {lesser(end, last), lesser(below, last)};
+    }
+    // The farthest key is that of rounded images, so all that may rank as early are let in.
+    const Cell cell = Cell::of<T>(reach.cells, example);
+    const double nearest = std::sqrt(double{last});
+    const double margin = cell.margin<T>(point, lesser(radius, nearest));
+    const double outer = lesser(radius + margin, nearest + 2 * margin);
+    const double sure = margin < radius ? lesser(radius - margin, outer) : 0;
+    return {T(sure * sure), T(outer * outer)};
+  }
+
+  PYG_KNN_INLINE bool is_empty() const { return outer < 0; }
+  PYG_KNN_INLINE bool has_band() const { return sure <= outer; }
+
+  template <bool MayBePeriodic = true>
+  static PYG_KNN_INLINE bool settle(const Search& search, const Reach& reach, const Centre& centre,
+                                    int64_t example, Key<T> key) {
+    if (MayBePeriodic && reach.images) {
+      const T sum = centre.periodic_sum<T>(reach, example, key.index());
+      return Key<T>(sum, key.index()) < bound(radius_of(search, reach, centre.query));
+    }
+    return !reach.farthest || !(farthest(reach, centre.query) < key);
+  }
+
+ private:
+  static PYG_KNN_INLINE double radius_of(const Search& search, const Reach& reach, uint32_t query) {
+    return search.radii ? search.radii[query] : reach.radius;
+  }
+
+  static PYG_KNN_INLINE Key<T> farthest(const Reach& reach, uint32_t query) {
+    return static_cast<const Key<T>*>(reach.farthest)[query];
+  }
+
+  // The first key outside a positive radius. Equal points are within any, however small.
+  static PYG_KNN_INLINE Key<T> bound(double radius) {
+    if (radius == kInfinity<double>) return no_key<T>();
+    return {greater(T(radius * radius), bit_cast<T>(Bits<T>{1})), 0};
+  }
+};
+
+}  // namespace pyg_knn

@@ -1,0 +1,61 @@
+// How threads share a search. Small examples go whole to one thread each; a large one is built and
+// searched by all of them.
+#pragma once
+
+#include <vector>
+
+#include "core/search.h"
+#include "cpu/threads.h"
+
+namespace pyg_knn {
+
+struct Example {
+  int64_t number;
+  Span points, queries;
+
+  int64_t work() const { return int64_t{queries.size()} + points.size() / 8; }
+};
+
+// The examples that have queries.
+struct Schedule {
+  // Waking the threads costs about as much as searching this many coordinates.
+  static constexpr int64_t kLeastSharedWork = 1024;
+
+  int threads;
+  std::vector<Example> small, large;
+
+  Schedule(const Cloud& points, const Cloud& queries, int dim) {
+    const int64_t work = Example{0, {0, points.size}, {0, queries.size}}.work();
+    threads = work * dim < kLeastSharedWork ? 1 : thread_count();
+    for (uint32_t position = 0; position < queries.size;) {
+      const int64_t number = queries.example_at(position);
+      const Example example{number, points.span_of(number), queries.span_of(number)};
+      const bool is_large = threads > 1 && example.work() > work / (2 * threads) &&
+                            example.work() * dim >= kLeastSharedWork * threads / 2;
+      (is_large || example.work() == work ? large : small).push_back(example);
+      position = example.queries.end;
+    }
+  }
+
+  explicit Schedule(const Search& search) : Schedule(search.x, search.y, search.dim) {}
+};
+
+// Calls `body(leaf, collector)` for each leaf of queries. A lone thread reuses `spare`.
+template <class Node, class Collector, class Body>
+void share_leaves(const std::vector<const Node*>& leaves, int threads, Collector& spare, Body body) {
+  constexpr int64_t kLeavesPerTask = 16;
+  const int64_t count = leaves.size();
+  if (threads == 1) {
+    for (const Node* leaf : leaves) body(*leaf, spare);
+    return;
+  }
+  const int64_t step = lesser(kLeavesPerTask, count / (4 * threads) + 1);
+  run_workers(ceil_div(count, step), threads, [&](Tasks& tasks) {
+    Collector own;
+    tasks.each([&](int64_t task) {
+      for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) body(*leaves[i], own);
+    });
+  });
+}
+
+}  // namespace pyg_knn

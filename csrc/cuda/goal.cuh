@@ -1,0 +1,101 @@
+// A goal tells a list what to collect: which boxes and points to take, and by which key.
+//
+//   wants(least, worst)      whether a box may hold a key that beats the list's worst
+//   sift(space, j, take)     for a lane's list: calls `take(key)` for candidates among kPairStep pairs
+//   reach(), tighten(worst)  for a lane's list: the largest sum that it takes, and its update
+//   holds(pair, worst)       for a warp's list: whether a pair whose key beats the worst is taken
+#pragma once
+
+#include "cuda/space.cuh"
+
+namespace pyg_knn {
+
+// The least (distance, index).
+template <class T>
+struct Nearest {
+  static constexpr bool kByIndex = false;
+
+  T limit;  // negative for a lane with no query
+
+  __device__ __forceinline__ Key<T> key(Pair<T> pair) const { return {pair.distance, pair.id}; }
+  __device__ __forceinline__ bool wants(Key<T> least, Key<T> worst) const { return least < worst; }
+  __device__ __forceinline__ bool holds(Pair<T> pair, Key<T> worst) const { return pair.distance <= worst.distance(); }
+  __device__ __forceinline__ T reach() const { return limit; }
+  __device__ __forceinline__ T reach(Key<T> worst) const { return worst.distance(); }
+  __device__ __forceinline__ void tighten(Key<T> worst) { limit = worst.distance(); }
+
+  template <class Space, class Take>
+  __device__ __forceinline__ void sift(const Space& space, int j, Take take) const {
+    Pair<T> pairs[kPairStep];
+#pragma unroll
+    for (int n = 0; n < kPairStep; ++n) pairs[n] = space.shared_pair(j + n);
+#pragma unroll
+    for (int n = 0; n < kPairStep; ++n) {
+      if (pairs[n].distance <= limit) take(key(pairs[n]));
+    }
+  }
+};
+
+// The lowest indices within a ball.
+template <class Space>
+struct Within {
+  using T = typename Space::Scalar;
+  static constexpr bool kByIndex = true;
+
+  const Search& search;
+  const Reach& extent;
+  uint32_t position;  // of the query
+  Ball<T> ball;
+  uint32_t last = kNoIndex;  // only lower indices are of use
+
+  static __device__ __forceinline__ Within of(const Search& search, const Reach& reach, const Space& space, uint32_t position, int64_t example, uint32_t row) {
+    const bool asking = row != kNoIndex && space.query_is_finite();
+    return {search, reach, position, asking ? Ball<T>::template of<Space::kMayBePeriodic>(search, reach, row, example, space.query()) : Ball<T>::empty()};
+  }
+
+  __device__ __forceinline__ Within only_if(bool active) const {
+    return {search, extent, position, active ? ball : Ball<T>::empty()};
+  }
+
+  __device__ __forceinline__ Key<ByIndex> key(Pair<T> pair) const { return {pair.id}; }
+  __device__ __forceinline__ bool wants(Key<T> least, Key<ByIndex> worst = no_key<ByIndex>()) const {
+    return least.distance() <= ball.outer && least.index() < worst.index();
+  }
+  __device__ __forceinline__ bool holds(Pair<T> pair, Key<ByIndex> = {}) const {
+    return pair.distance < ball.sure || (pair.distance <= ball.outer && settle(pair));
+  }
+  __device__ __forceinline__ T reach(Key<ByIndex> = {}) const { return ball.outer; }
+  __device__ __forceinline__ void tighten(Key<ByIndex> worst) { last = worst.index(); }
+
+  template <bool HasLast = true, class Take>
+  __device__ __forceinline__ void sift(const Space& space, int j, Take take) const {
+    Pair<T> pairs[kPairStep];
+#pragma unroll
+    for (int n = 0; n < kPairStep; ++n) pairs[n] = space.shared_pair(j + n);
+    bool any_unsure = false;
+#pragma unroll
+    for (int n = 0; n < kPairStep; ++n) {
+      if ((pairs[n].distance < ball.sure) & (!HasLast || pairs[n].id < last)) take(key(pairs[n]));
+      any_unsure |= is_unsure(pairs[n]);
+    }
+    if (!any_unsure) return;
+#pragma unroll 1
+    for (int n = 0; n < kPairStep; ++n) {
+      const Pair<T> pair = space.shared_pair(j + n);
+      if (is_unsure(pair) && settle(pair)) take(key(pair));
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool is_unsure(Pair<T> pair) const {
+    return (pair.distance >= ball.sure) & (pair.distance <= ball.outer);
+  }
+
+  // This is rare, so it looks its query up again to save registers.
+  __device__ __forceinline__ bool settle(Pair<T> pair) const {
+    return Ball<T>::template settle<Space::kMayBePeriodic>(search, extent, Centre::of(extent, search.y.id(position)),
+                                                           search.y.example_at(position), {pair.distance, pair.id});
+  }
+};
+
+}  // namespace pyg_knn

@@ -1,0 +1,48 @@
+"""The pass that checks a call's input and sizes its result. See csrc/core/survey.h."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from pyg_knn.ops.cloud import Cloud
+
+
+class Fault(IntEnum):
+    NONE = 0
+    BAD_VALUE = 1
+    MANY_IMAGES = 2
+    FAR_ATOM = 3
+    FLAT_CELL = 4
+
+
+class Survey(NamedTuple):
+    edges: int
+    pairs: int
+    widest: int
+    largest: int
+    examples: int = 0
+    fault: int = 0
+    irregular: bool = False
+    non_finite: bool = False
+
+    def gravest_fault(self) -> tuple[Fault, int]:
+        """The gravest fault, and the index of an item that has it."""
+        return Fault(self.fault >> 32), self.fault % 2**32
+
+
+def run_survey(
+    ask: Callable[[int], tuple[Any, ...] | None], clouds: Sequence[Cloud], batch_size: int | None
+) -> Survey | None:
+    """`ask(last_example)` calls the kernel, and again once unsorted clouds have been sorted."""
+    examples = 2**63 if batch_size is None else batch_size
+    if (limit := clouds[0].limit) is not None:
+        examples = min(examples, limit[0])
+    while found := ask(examples - 1):
+        survey = Survey(*found)
+        if not survey.irregular:
+            return survey
+        for cloud in clouds:
+            cloud.sort_or_raise(batch_size)
+    return None
