@@ -1,4 +1,4 @@
-"""The one timer, and the one check of an answer."""
+"""The one timer, and what every family of cases provides."""
 
 from __future__ import annotations
 
@@ -11,53 +11,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import pyg_knn
+
+from .workloads import Case
+
 SAMPLED_ROWS = 256
+
+# Brute force is left out past this many pairs, where one call takes many seconds.
+MOST_PAIRS = {"cpu": 3e9, "cuda": 2e10}
 
 
 @dataclass
 class Contender:
-    """Only `run` is timed. `neighbours` turns its result into `[examples, size, k]` indices,
-    each counted within its example."""
+    """Only `run` is timed. `answer` turns its result into what the family's check takes."""
 
     run: Callable[[], Any]
-    neighbours: Callable[[Any], Tensor]
+    answer: Callable[[Any], Tensor]
+
+
+# Takes `[examples, size, dim]` points and gets its own native layout ready outside the timer.
+# Building an index is inside it. None where the case is out of the contender's range.
+Entry = Callable[[Tensor, Case], Contender | None]
+
+
+@dataclass
+class Family:
+    ours: dict[str, Entry]  # the lead is that of the first
+    peers: dict[str, list[Entry]]  # by device type; each is named after the module it needs
+    # Gives the function that tells what share of an answer is right.
+    check: Callable[[Tensor, Case], Callable[[Tensor], float]]
 
 
 def median_ms(run: Callable[[], Any], device: torch.device, seconds: float) -> float:
     """The wall time of a call and the wait for its device, over at least three calls."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     times: list[float] = []
+    spent = 0.0
     wait()
-    while len(times) < 3 or sum(times) < seconds:
+    while len(times) < 3 or spent < seconds:
         start = time.perf_counter()
         run()
         wait()
         times.append(time.perf_counter() - start)
+        spent += times[-1]
     return 1e3 * statistics.median(times)
 
 
-class Reference:
-    """Float64 brute force on a seeded sample of the rows."""
+def sampled_rows(points: Tensor) -> list[list[int]]:
+    """Seeded pairs of an example and a point of it."""
+    generator = torch.Generator().manual_seed(0)
+    columns = [torch.randint(n, (SAMPLED_ROWS,), generator=generator) for n in points.shape[:2]]
+    return torch.stack(columns, 1).tolist()
 
-    def __init__(self, points: Tensor, k: int) -> None:
-        self.points = points.double()
-        generator = torch.Generator().manual_seed(0)
-        self.example, self.query = (
-            torch.randint(size, (SAMPLED_ROWS,), generator=generator).to(points.device)
-            for size in points.shape[:2]
-        )
-        self.expected = torch.stack(
-            [
-                (self.points[e] - self.points[e, q]).square().sum(1).topk(k, largest=False).values
-                for e, q in zip(self.example.tolist(), self.query.tolist(), strict=True)
-            ]
-        )
 
-    def share_right(self, neighbours: Tensor) -> float:
-        """A row is right if its points are distinct and as near as the true ones, to rounding."""
-        index = neighbours.to(self.points.device)[self.example, self.query].long()
-        centres = self.points[self.example, self.query, None]
-        found = (self.points[self.example[:, None], index] - centres).square().sum(2).sort().values
-        as_near = torch.isclose(found, self.expected, rtol=2e-6, atol=0).all(1)
-        distinct = (index.sort().values.diff() > 0).all(1)
-        return float((as_near & distinct).double().mean())
+def ragged(points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The points, their batch vector and their ptr."""
+    examples, size, _ = points.shape
+    ptr = torch.arange(examples + 1, device=points.device) * size
+    return points.flatten(0, 1), pyg_knn.ptr_to_batch(ptr), ptr
+
+
+def collated(points: Tensor, **others: Tensor) -> Any:
+    from torch_geometric.data import Batch, Data
+
+    return Batch.from_data_list([Data(pos=cloud, **others) for cloud in points])
+
+
+def too_many_pairs(points: Tensor) -> bool:
+    return len(points) * points.size(1) ** 2 > MOST_PAIRS[points.device.type]

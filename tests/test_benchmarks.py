@@ -1,17 +1,27 @@
 from pathlib import Path
 
+import pytest
 import torch
 
+# For each family: k and r, and how to spoil an answer for one of three examples.
+FAMILIES = {
+    "knn": (5, 0, lambda table: torch.cat([table[:1].clamp_max(50), table[1:]])),
+    "radius": (8, 0.3, lambda edges: edges[:, edges[1] >= 100]),
+    "periodic": (0, 0.6, lambda edges: edges[:, (edges[1] >= 100) | (edges[2] < 1)]),
+    "fps": (20, 0, lambda picked: torch.cat([picked[:20] / 2, picked[20:]])),
+}
 
-def test_the_benchmark_tells_right_answers_from_wrong_ones(device, monkeypatch):
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_the_benchmark_tells_right_answers_from_wrong_ones(device, monkeypatch, kind):
     monkeypatch.syspath_prepend(Path(__file__).parents[1])
-    from benchmarks import knn, measure
+    from benchmarks import families, workloads
 
-    points = torch.rand(3, 100, 3, device=device)
-    reference = measure.Reference(points, 5)
-    for entry in knn.OURS.values():
-        contender = entry(points, 5)
-        neighbours = contender.neighbours(contender.run())
-        assert reference.share_right(neighbours) == 1
-    neighbours[0, :, -1] = neighbours[0, :, -2]
-    assert 0.5 < reference.share_right(neighbours) < 0.8
+    k, r, spoil = FAMILIES[kind]
+    case, points = workloads.Case("uniform", 3, 100, 3, k, r), torch.rand(3, 100, 3, device=device)
+    share_right = families.FAMILIES[kind].check(points, case)
+    for entry in families.FAMILIES[kind].ours.values():
+        contender = entry(points, case)
+        answer = contender.answer(contender.run())
+        assert share_right(answer) == 1
+    assert 0.4 < share_right(spoil(answer)) < 0.95

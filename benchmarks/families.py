@@ -1,0 +1,5 @@
+"""The families of cases, under the names that benchmarks/workloads.py gives them."""
+
+from . import fps, knn, radius
+
+FAMILIES = {"knn": knn.FAMILY, "radius": radius.FAMILY, "periodic": radius.PERIODIC_FAMILY, "fps": fps.FAMILY}
