@@ -43,7 +43,9 @@ def figure(ms: float) -> str:
     return f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
 
 
-def row(name: str, family: Family, peers: dict[str, Entry], options: argparse.Namespace) -> list[str]:
+def row(
+    name: str, family: Family, peers: dict[str, Entry], options: argparse.Namespace
+) -> list[str]:
     kind, own_name = name.split("/")
     case = workloads.CASES[kind][own_name]
     case = dataclasses.replace(case, size=round(case.size * options.scale))
@@ -71,7 +73,9 @@ def row(name: str, family: Family, peers: dict[str, Entry], options: argparse.Na
     return [*cells, "" if best is None else f"{best / next(iter(times.values())):.1f}x"]
 
 
-def table(names: list[str], family: Family, peers: dict[str, Entry], options: argparse.Namespace) -> Iterator[str]:
+def table(
+    names: list[str], family: Family, peers: dict[str, Entry], options: argparse.Namespace
+) -> Iterator[str]:
     header = ["Case", *(f"`{name}`" for name in family.ours), *peers, "Lead"]
     yield f"| {' | '.join(header)} |"
     yield "|---" + "|--:" * (len(header) - 1) + "|"
@@ -94,7 +98,9 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--scale", type=float, default=1, help="a factor on the points of each example")
+    parser.add_argument(
+        "--scale", type=float, default=1, help="a factor on the points of each example"
+    )
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each figure")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")

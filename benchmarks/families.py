@@ -2,4 +2,9 @@
 
 from . import fps, knn, radius
 
-FAMILIES = {"knn": knn.FAMILY, "radius": radius.FAMILY, "periodic": radius.PERIODIC_FAMILY, "fps": fps.FAMILY}
+FAMILIES = {
+    "knn": knn.FAMILY,
+    "radius": radius.FAMILY,
+    "periodic": radius.PERIODIC_FAMILY,
+    "fps": fps.FAMILY,
+}

@@ -42,7 +42,10 @@ def _gathered(points: Tensor, index: Tensor) -> Tensor:
 
 def function(points: Tensor, case: Case) -> Contender:
     x, batch, _ = ragged(points)
-    return Contender(partial(pyg_knn.fps, x, batch, batch_size=len(points), num_samples=case.k), lambda index: x[index])
+    return Contender(
+        partial(pyg_knn.fps, x, batch, batch_size=len(points), num_samples=case.k),
+        lambda index: x[index],
+    )
 
 
 def transform(points: Tensor, case: Case) -> Contender:
@@ -67,14 +70,19 @@ def torch_cluster(points: Tensor, case: Case) -> Contender | None:
     if too_many_pairs(points):
         return None
     x, batch, _ = ragged(points)
-    return Contender(partial(fps, x, batch, case.k / case.size, batch_size=len(points)), lambda index: x[index])
+    return Contender(
+        partial(fps, x, batch, case.k / case.size, batch_size=len(points)), lambda index: x[index]
+    )
 
 
 def torch_fps(points: Tensor, case: Case) -> Contender:
     from torch_fps import farthest_point_sampling
 
     valid = torch.ones(points.shape[:2], dtype=torch.bool, device=points.device)
-    return Contender(partial(farthest_point_sampling, points, valid, case.k, validate=False, assume_finite=True), partial(_gathered, points))
+    return Contender(
+        partial(farthest_point_sampling, points, valid, case.k, validate=False, assume_finite=True),
+        partial(_gathered, points),
+    )
 
 
 FAMILY = Family(

@@ -19,7 +19,12 @@ from .workloads import Case
 def check(points: Tensor, case: Case) -> Callable[[Tensor], float]:
     """A row is right if its points are distinct and as near as the true ones, to rounding."""
     points, rows = points.double(), sampled_rows(points)
-    expected = torch.stack([(points[e] - points[e, q]).square().sum(1).topk(case.k, largest=False).values for e, q in rows])
+    expected = torch.stack(
+        [
+            (points[e] - points[e, q]).square().sum(1).topk(case.k, largest=False).values
+            for e, q in rows
+        ]
+    )
     example, query = torch.tensor(rows, device=points.device).T
 
     def share_right(neighbours: Tensor) -> float:
@@ -79,7 +84,8 @@ def scipy(points: Tensor, case: Case) -> Contender:
 
     threads = torch.get_num_threads()
     return _each_example(
-        points.double().numpy(), lambda cloud: KDTree(cloud).query(cloud, case.k, workers=threads)[1]
+        points.double().numpy(),
+        lambda cloud: KDTree(cloud).query(cloud, case.k, workers=threads)[1],
     )
 
 

@@ -30,7 +30,9 @@ def check(points: Tensor, case: Case) -> Callable[[Tensor], float]:
     truth = {}
     for example, query in sampled_rows(points):
         offsets = points[example].double() - points[example, query].double()
-        near = ((offsets - offsets.round() * is_periodic(case)).norm(dim=1) < 1.1 * case.r).nonzero()
+        near = (
+            (offsets - offsets.round() * is_periodic(case)).norm(dim=1) < 1.1 * case.r
+        ).nonzero()
         distances = (offsets[near] + shifts).norm(dim=2).flatten().tolist()
         names = itertools.product((near[:, 0] + example * size).tolist(), steps)
         truth[example * size + query] = {
@@ -70,7 +72,9 @@ def _joined(points: Tensor, parts: list[Tensor]) -> Tensor:
 def function(points: Tensor, case: Case) -> Contender:
     x, batch, _ = ragged(points)
     return Contender(
-        partial(pyg_knn.radius_graph, x, case.r, batch, max_num_neighbors=case.k, batch_size=len(points)),
+        partial(
+            pyg_knn.radius_graph, x, case.r, batch, max_num_neighbors=case.k, batch_size=len(points)
+        ),
         lambda edges: edges,
     )
 
@@ -83,7 +87,9 @@ def table(points: Tensor, case: Case) -> Contender:
         return torch.stack([index, centres.expand_as(index)])[:, (index >= 0) & (index != centres)]
 
     # A table has no way to leave the point itself out, so it gets one more slot.
-    return Contender(partial(pyg_knn.radius_table, x, x, case.r, case.k + 1, ptr_x=ptr, ptr_y=ptr), edges)
+    return Contender(
+        partial(pyg_knn.radius_table, x, x, case.r, case.k + 1, ptr_x=ptr, ptr_y=ptr), edges
+    )
 
 
 def transform(points: Tensor, case: Case) -> Contender:
@@ -95,7 +101,9 @@ def periodic_function(points: Tensor, case: Case) -> Contender:
     x, batch, _ = ragged(points)
     cells = torch.eye(3, device=x.device).repeat(len(points), 1, 1)
     return Contender(
-        partial(pyg_knn.periodic_radius_graph, x, case.r, cells, batch=batch, batch_size=len(points)),
+        partial(
+            pyg_knn.periodic_radius_graph, x, case.r, cells, batch=batch, batch_size=len(points)
+        ),
         lambda graph: _with_shifts(*graph),
     )
 
@@ -144,7 +152,10 @@ def scipy(points: Tensor, case: Case) -> Contender | None:
 
     box = 1 + 1e-9 if periodic else None  # rounding to float32 can put a point at 1
     return Contender(
-        lambda: [KDTree(cloud, boxsize=box).query_pairs(case.r, output_type="ndarray") for cloud in clouds],
+        lambda: [
+            KDTree(cloud, boxsize=box).query_pairs(case.r, output_type="ndarray")
+            for cloud in clouds
+        ],
         edges,
     )
 
@@ -154,7 +165,9 @@ def torch_cluster(points: Tensor, case: Case) -> Contender:
 
     x, batch, _ = ragged(points)
     options = {"num_workers": torch.get_num_threads(), "batch_size": len(points)}
-    return Contender(partial(radius_graph, x, case.r, batch, False, case.k, **options), lambda edges: edges)
+    return Contender(
+        partial(radius_graph, x, case.r, batch, False, case.k, **options), lambda edges: edges
+    )
 
 
 def pyg_lib(points: Tensor, case: Case) -> Contender | None:
@@ -163,7 +176,10 @@ def pyg_lib(points: Tensor, case: Case) -> Contender | None:
     if points.is_cuda and too_many_pairs(points):
         return None
     x, batch, _ = ragged(points)
-    return Contender(partial(radius_graph, x, case.r, batch, False, case.k, batch_size=len(points)), lambda edges: edges)
+    return Contender(
+        partial(radius_graph, x, case.r, batch, False, case.k, batch_size=len(points)),
+        lambda edges: edges,
+    )
 
 
 FAMILY = Family(

@@ -11,7 +11,23 @@ from pyg_knn.ops.radius import radius, radius_graph, radius_table
 from pyg_knn.ops.voxel import grid_cluster, voxel_grid
 
 __version__ = "0.1.0"
-__all__ = ['batch_to_ptr', 'edge_vectors', 'fps', 'grid_cluster', 'knn', 'knn_graph', 'knn_table', 'nearest', 'periodic_knn_graph', 'periodic_radius_graph', 'ptr_to_batch', 'radius', 'radius_graph', 'radius_table', 'voxel_grid']
+__all__ = [
+    "batch_to_ptr",
+    "edge_vectors",
+    "fps",
+    "grid_cluster",
+    "knn",
+    "knn_graph",
+    "knn_table",
+    "nearest",
+    "periodic_knn_graph",
+    "periodic_radius_graph",
+    "ptr_to_batch",
+    "radius",
+    "radius_graph",
+    "radius_table",
+    "voxel_grid",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -54,7 +54,9 @@ def brute_radius(x, y, r, batch_x=None, batch_y=None, cap=None, keep="first", sk
     r = np.reshape(r.cpu().double().numpy() if isinstance(r, torch.Tensor) else float(r), (-1, 1))
     with np.errstate(all="ignore"):
         distance = squared_distances(x, y)
-        inside = (distance < (r * r).astype(distance.dtype)) | np.isinf(r) | ((distance == 0) & (r > 0))
+        inside = (
+            (distance < (r * r).astype(distance.dtype)) | np.isinf(r) | ((distance == 0) & (r > 0))
+        )
     inside &= np.isfinite(y).all(1)[:, None] & np.isfinite(x).all(1)
     if batch_x is not None:
         inside &= batch_y.cpu().numpy()[:, None] == batch_x.cpu().numpy()
@@ -83,7 +85,9 @@ def brute_periodic(pos, cell, pbc, r, k=None, loop=False):
         apart = pos[finite] - pos[centre]
         shifts = (steps - np.round(apart @ duals)[:, None] * pbc).reshape(-1, len(pbc))
         atoms = finite.repeat(len(steps))
-        vectors = apart.repeat(len(steps), 0) + sum(shifts[:, [a]] * cell[a] for a in range(len(pbc)))
+        vectors = apart.repeat(len(steps), 0) + sum(
+            shifts[:, [a]] * cell[a] for a in range(len(pbc))
+        )
         sums = squared_distances(vectors.astype(dtype), np.zeros((1, len(pbc)), dtype))[0]
         sums[(atoms == centre) & ~shifts.any(1)] = -1 if loop else np.inf
         chosen = (sums < dtype.type(r * r)).nonzero()[0]

@@ -82,7 +82,11 @@ def test_counts(line):
     x, ptr = line(*range(50)), [0, 10, 10, 50]
     assert len(fixed(x, ratio=0.3)) == 16
     assert len(fixed(x, num_samples=2**70)) == 50
-    assert fixed(x, ptr=ptr, num_samples=2) == fixed(x, ptr=ptr, num_samples=torch.tensor(2)) == [0, 9, 10, 49]
+    assert (
+        fixed(x, ptr=ptr, num_samples=2)
+        == fixed(x, ptr=ptr, num_samples=torch.tensor(2))
+        == [0, 9, 10, 49]
+    )
     assert fixed(x, ptr=ptr, num_samples=[1, 5, 3]) == [0, 10, 49, 29]
     assert fixed(x, batch_of([10, 0, 40]), [0.2, 1, 0]) == [0, 9]
     assert len(fixed(x, ptr=ptr, ratio=torch.tensor([1, 1, 0.25]))) == 20
@@ -101,7 +105,9 @@ def test_the_start_follows_the_seed_and_is_finite_and_even(device):
 
 def test_a_generator_leaves_the_global_one_alone(device):
     x, state = torch.rand(500, 3), torch.get_rng_state()
-    on_host, on_device = (fps(points, generator=torch.Generator().manual_seed(1)) for points in (x, x.to(device)))
+    on_host, on_device = (
+        fps(points, generator=torch.Generator().manual_seed(1)) for points in (x, x.to(device))
+    )
     assert on_host.equal(on_device.cpu()) and torch.get_rng_state().equal(state)
 
 

@@ -63,7 +63,9 @@ def random_case(seed):
     batch = batch_of([draw.choice([0, 1, 2, 9, 70 // examples]) for _ in range(examples)])
     if draw.random() < 0.3:
         batch = batch[torch.randperm(len(batch))]
-    cell = torch.eye(dim) * (1 + 2 * torch.rand(examples, 1, dim)) + 0.3 * torch.rand(examples, dim, dim)
+    cell = torch.eye(dim) * (1 + 2 * torch.rand(examples, 1, dim)) + 0.3 * torch.rand(
+        examples, dim, dim
+    )
     pos = torch.randn(len(batch), dim) * draw.choice([1, 1, 300])
     pbc = torch.rand(examples, dim) < 0.8
     pos = pos.where(pbc[batch].all(1, keepdim=True), pos.remainder(2))
@@ -78,7 +80,9 @@ def random_case(seed):
         parts = []
         for example in range(examples):
             members = (batch == example).nonzero()[:, 0]
-            rows = brute_periodic(pos[members], cell[example], pbc[example].tolist(), r(example), k, loop)
+            rows = brute_periodic(
+                pos[members], cell[example], pbc[example].tolist(), r(example), k, loop
+            )
             parts.append(torch.column_stack([members[rows[:, :2]], rows[:, 2:]]))
         rows = torch.cat(parts)
         return rows[rows[:, 1].argsort(stable=True)]
@@ -107,7 +111,10 @@ def test_random_searches(path_device, seed):
 @pytest.mark.parametrize("offset", [0, 777])
 def test_symmetric_with_the_cutoff_on_a_shell(path_device, dtype, offset):
     cell = torch.tensor([[0.5, 0, 0], [0.1, 0.5, 0], [0, 0, 0.5]], dtype=dtype)
-    pos = CLOUDS["lattice"](125, 3).to(dtype) + offset * torch.randint(-1, 2, (125, 3)).to(dtype) @ cell
+    pos = (
+        CLOUDS["lattice"](125, 3).to(dtype)
+        + offset * torch.randint(-1, 2, (125, 3)).to(dtype) @ cell
+    )
     rows = as_rows(*periodic_radius_graph(pos.to(path_device), 0.2, cell))
     assert by_index(torch.column_stack([rows[:, [1, 0]], -rows[:, 2:]])).equal(rows)
     assert 26 * 125 <= len(rows) <= 32 * 125
@@ -133,10 +140,14 @@ def test_scipy_agrees_on_a_large_box(device):
     pos, cell = torch.rand(40_000, 3, dtype=torch.float64), torch.eye(3, dtype=torch.float64)
     tree = KDTree(pos.numpy(), boxsize=1)
     pairs = torch.from_numpy(tree.query_pairs(0.06, output_type="ndarray"))
-    edge_index, shift = (result.cpu() for result in periodic_radius_graph(pos.to(device), 0.06, cell))
+    edge_index, shift = (
+        result.cpu() for result in periodic_radius_graph(pos.to(device), 0.06, cell)
+    )
     source, target = edge_index
     assert len(source) == 2 * len(pairs) and shift.equal((pos[target] - pos[source]).round())
-    assert edge_index.T.flip(1)[target < source].equal(pairs[(pairs[:, 0] * len(pos) + pairs[:, 1]).argsort()])
+    assert edge_index.T.flip(1)[target < source].equal(
+        pairs[(pairs[:, 0] * len(pos) + pairs[:, 1]).argsort()]
+    )
     nearest = torch.from_numpy(tree.query(pos.numpy(), 13)[1][:, 1:])
     assert periodic_knn_graph(pos.to(device), 12, cell)[0][0].cpu().equal(nearest.flatten())
 
@@ -156,4 +167,6 @@ def test_forces_and_stress_have_second_derivatives(device):
     torch.testing.assert_close(edge_vectors(pos, edge_index, shift, cell, batch), expected)
     assert torch.autograd.gradcheck(energy, (pos, cell), nondet_tol=1e-10)
     assert torch.autograd.gradgradcheck(energy, (pos, cell), nondet_tol=1e-10)
-    assert torch.autograd.gradgradcheck(lambda pos, cell: energy(pos, cell[0]), (pos, cell), nondet_tol=1e-10)
+    assert torch.autograd.gradgradcheck(
+        lambda pos, cell: energy(pos, cell[0]), (pos, cell), nondet_tol=1e-10
+    )

@@ -17,7 +17,9 @@ def test_across_the_boundary(atoms):
     pos = atoms([0.1, 0, 0], [9.9, 0, 0])
     edge_index, shift = periodic_radius_graph(pos, 0.5, 10 * EYE)
     assert edge_index.tolist() == [[1, 0], [0, 1]] and shift.dtype == torch.float32
-    assert edge_vectors(pos, edge_index, shift, 10 * EYE)[:, 0].tolist() == pytest.approx([-0.2, 0.2], abs=1e-5)
+    assert edge_vectors(pos, edge_index, shift, 10 * EYE)[:, 0].tolist() == pytest.approx(
+        [-0.2, 0.2], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("scale", [0, 1, torch.nan])
@@ -37,7 +39,12 @@ def test_a_wire_along_another_axis(atoms):
 def test_empty_space_costs_nothing(atoms):
     pos = atoms([7, 0, 0], [8, 0, 0])
     assert periodic_radius_graph(pos, 1.5, 1e5 * EYE)[0].tolist() == [[1, 0], [0, 1]]
-    assert periodic_knn_graph(pos, 2, 1e5 * EYE)[1].tolist() == [[0, 0, 0], [-1, 0, 0], [0, 0, 0], [1, 0, 0]]
+    assert periodic_knn_graph(pos, 2, 1e5 * EYE)[1].tolist() == [
+        [0, 0, 0],
+        [-1, 0, 0],
+        [0, 0, 0],
+        [1, 0, 0],
+    ]
 
 
 def test_equally_distant_images_rank_by_shift(atoms):
@@ -52,7 +59,9 @@ def test_an_atom_far_out_in_the_vacuum(atoms):
 
 
 def test_a_radius_for_each_atom(atoms):
-    edge_index, _ = periodic_radius_graph(atoms([0, 0, 0], [0.5, 0, 0]), torch.tensor([1.01, 0.1]), EYE)
+    edge_index, _ = periodic_radius_graph(
+        atoms([0, 0, 0], [0.5, 0, 0]), torch.tensor([1.01, 0.1]), EYE
+    )
     assert edge_index[1].tolist() == [0] * 8
 
 
@@ -73,8 +82,14 @@ def test_every_layout_of_cells_and_flags(atoms):
     pos, cells = atoms([0, 0, 0], [0, 0, 0]), torch.stack([EYE, 2 * EYE])
     flags = torch.tensor([[True, False, False], [False, False, True]])
     expected = [[-2, 0, 0], [-1, 0, 0], [1, 0, 0], [2, 0, 0], [0, 0, -1], [0, 0, 1]]
-    for cell, pbc in [(cells, flags), (cells.view(6, 3).long(), flags.flatten().int()), (cells.double(), flags.tolist())]:
-        assert periodic_radius_graph(pos.half(), 2.5, cell, pbc, ptr=[0, 1, 2])[1].tolist() == expected
+    for cell, pbc in [
+        (cells, flags),
+        (cells.view(6, 3).long(), flags.flatten().int()),
+        (cells.double(), flags.tolist()),
+    ]:
+        assert (
+            periodic_radius_graph(pos.half(), 2.5, cell, pbc, ptr=[0, 1, 2])[1].tolist() == expected
+        )
     shared = periodic_knn_graph(pos, 1, EYE[None], torch.tensor(True), torch.tensor([10**12, 5]))
     assert shared[0].tolist() == [[0, 1], [0, 1]]
 
@@ -94,7 +109,11 @@ BAD = [
     ({"cell": 0 * EYE}, ValueError, "'cell'.*independent"),
     ({"cell": torch.ones(3, 3), "pbc": [True, True, False]}, ValueError, "'cell'.*independent"),
     ({"cell": EYE / 0}, ValueError, "'cell'.*finite"),
-    ({"cell": torch.stack([DEPENDENT, EYE]), "batch": torch.tensor([1, 0])}, ValueError, "example 0"),
+    (
+        {"cell": torch.stack([DEPENDENT, EYE]), "batch": torch.tensor([1, 0])},
+        ValueError,
+        "example 0",
+    ),
     ({"cell": torch.eye(2)}, ValueError, r"'cell'.*\[2, 2\]"),
     ({"cell": EYE.tolist()}, TypeError, "'cell'"),
     ({"cell": EYE.repeat(2, 1, 1)}, ValueError, "'cell' is for 2"),
@@ -113,7 +132,10 @@ BAD = [
 @pytest.mark.parametrize("search", [periodic_radius_graph, periodic_knn_graph])
 def test_bad_input(atoms, search, arguments, error, message):
     pos = atoms([0, 0, 0], [0.5, 0, 0])
-    moved = {name: value.to(pos.device) if isinstance(value, torch.Tensor) else value for name, value in arguments.items()}
+    moved = {
+        name: value.to(pos.device) if isinstance(value, torch.Tensor) else value
+        for name, value in arguments.items()
+    }
     with pytest.raises(error, match=message):
         search(pos, 1, **{"cell": EYE} | moved)
 

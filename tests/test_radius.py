@@ -62,7 +62,9 @@ def random_case(seed):
 
     def cloud():
         batch = batch_of([draw.choice([0, 1, 3, 31, 33, 800 // examples]) for _ in range(examples)])
-        return CLOUDS[shape](len(batch), dim), batch[torch.randperm(len(batch))] if shuffled else batch
+        return CLOUDS[shape](len(batch), dim), batch[
+            torch.randperm(len(batch))
+        ] if shuffled else batch
 
     (x, batch_x), (y, batch_y) = cloud(), cloud()
     r = draw.choice([0.1, 0.2, 1, 2, torch.inf])

@@ -56,7 +56,12 @@ def test_a_radius_for_each_query(line):
 
 def test_nothing_to_find(line):
     none, some = line(), line(0, 1)
-    for edges in (radius_graph(none, 1), radius(none, some, 1), radius(some, none, 1), radius_graph(some, 5, max_num_neighbors=0)):
+    for edges in (
+        radius_graph(none, 1),
+        radius(none, some, 1),
+        radius(some, none, 1),
+        radius_graph(some, 5, max_num_neighbors=0),
+    ):
         assert edges.shape == (2, 0) and edges.dtype == torch.int64
     index, distance = radius_table(none, some, 1, 3)
     assert index.tolist() == [[-1] * 3] * 2 and distance.isinf().all()

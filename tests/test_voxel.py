@@ -14,13 +14,18 @@ def numbered_one_by_one(pos, size, batch, start, end):
     counts = [int(count) + 1 for count in (corner - origin) / size]
     examples = batch - batch.min() if start is None else batch
     return [
-        sum(int(cell) * math.prod(counts[:axis]) for axis, cell in enumerate([*((point - origin) / size), example]))
+        sum(
+            int(cell) * math.prod(counts[:axis])
+            for axis, cell in enumerate([*((point - origin) / size), example])
+        )
         for point, example in zip(pos, examples, strict=True)
     ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("start", "end"), [(None, None), (-1, None), (None, 4), ([-0.3, 0, -2], [3, 5, 9])])
+@pytest.mark.parametrize(
+    ("start", "end"), [(None, None), (-1, None), (None, 4), ([-0.3, 0, -2], [3, 5, 9])]
+)
 @pytest.mark.parametrize("size", [0.1, [0.3, 1, 0.7]])
 def test_ids_are_pygs(device, dtype, start, end, size):
     pos, batch = (torch.randint(30, (150, 3)) * 0.1).to(dtype), torch.randint(2, 5, (150,))

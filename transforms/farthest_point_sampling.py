@@ -27,13 +27,24 @@ class FarthestPointSampling(SamplingTransform):
         self, ratio: float | None = None, num_samples: int | None = None, random_start: bool = True
     ) -> None:
         if (ratio is None) == (num_samples is None):
-            raise ValueError(f"give one of 'ratio' and 'num_samples' (got {ratio} and {num_samples})")
+            raise ValueError(
+                f"give one of 'ratio' and 'num_samples' (got {ratio} and {num_samples})"
+            )
         self.ratio = None if ratio is None else checks.as_real("ratio", ratio)
-        self.num_samples = None if num_samples is None else checks.as_count("num_samples", num_samples)
+        self.num_samples = (
+            None if num_samples is None else checks.as_count("num_samples", num_samples)
+        )
         self.random_start = random_start
         check_quota(self.ratio or 0, self.num_samples)
 
     def sample(self, points: Points) -> Sample:
         return Selection(
-            pyg_knn.fps(points.values, points.batch, self.ratio, self.random_start, ptr=points.ptr, num_samples=self.num_samples)
+            pyg_knn.fps(
+                points.values,
+                points.batch,
+                self.ratio,
+                self.random_start,
+                ptr=points.ptr,
+                num_samples=self.num_samples,
+            )
         )

@@ -17,7 +17,9 @@ class Voxels(Sample):
     def __init__(self, ids: Tensor) -> None:
         _, self.of_point, self.sizes = ids.unique(return_inverse=True, return_counts=True)
         places = torch.arange(len(ids), device=ids.device)
-        self.sources = torch.full_like(self.sizes, len(ids)).scatter_reduce_(0, self.of_point, places, "amin")
+        self.sources = torch.full_like(self.sizes, len(ids)).scatter_reduce_(
+            0, self.of_point, places, "amin"
+        )
 
     def renumbered(self, count: int) -> Tensor:
         return self.of_point
@@ -70,7 +72,9 @@ class GridSampling(SamplingTransform):
     shown = ("size", "start", "end")
     keeps_edges = False
 
-    def __init__(self, size: PerAxis, start: PerAxis | None = None, end: PerAxis | None = None) -> None:
+    def __init__(
+        self, size: PerAxis, start: PerAxis | None = None, end: PerAxis | None = None
+    ) -> None:
         # Plain numbers, since a tensor's repr drops digits.
         self.size, self.start, self.end = (
             None if value is None else as_per_axis(name, value).squeeze().tolist()
@@ -86,7 +90,9 @@ class GridSampling(SamplingTransform):
         if self.end is not None:
             end = per_axis("end", as_per_axis("end", self.end), rows.size(1), rows.dtype)
             if (rows > end.to(rows.device)).any():
-                raise ValueError(f"'end' is {self.end}, but 'pos' goes up to {rows.amax(0).tolist()}")
+                raise ValueError(
+                    f"'end' is {self.end}, but 'pos' goes up to {rows.amax(0).tolist()}"
+                )
         if batch is None:
             return Voxels(pyg_knn.voxel_grid(rows, size))
         return Voxels(pyg_knn.voxel_grid(rows - _lowest_corners(rows, batch), size, batch, 0))

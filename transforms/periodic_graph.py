@@ -23,7 +23,11 @@ class PeriodicTransform(GraphTransform):
 
     def lengths(self, points: Points, graph: Graph) -> Tensor:
         vectors = pyg_knn.edge_vectors(
-            points.values, graph["edge_index"], graph["edge_shift"], _cell(points), points.batch_vector()
+            points.values,
+            graph["edge_index"],
+            graph["edge_shift"],
+            _cell(points),
+            points.batch_vector(),
         )
         return pair_distance(vectors, vectors.new_zeros(()), cosine=False)
 
@@ -41,8 +45,16 @@ class PeriodicRadiusGraph(PeriodicTransform, RadiusGraph):
 
     def build(self, points: Points) -> Graph:
         edge_index, shift = pyg_knn.periodic_radius_graph(
-            points.values, self.r, _cell(points), _pbc(points), points.batch, self.loop,
-            self.max_num_neighbors, self.flow, ptr=points.ptr, keep=self.keep,
+            points.values,
+            self.r,
+            _cell(points),
+            _pbc(points),
+            points.batch,
+            self.loop,
+            self.max_num_neighbors,
+            self.flow,
+            ptr=points.ptr,
+            keep=self.keep,
         )
         return {"edge_index": edge_index, "edge_shift": shift}
 
@@ -71,7 +83,14 @@ class PeriodicKNNGraph(PeriodicTransform):
 
     def build(self, points: Points) -> Graph:
         edge_index, shift = pyg_knn.periodic_knn_graph(
-            points.values, self.k, _cell(points), _pbc(points), points.batch, self.loop, self.flow, ptr=points.ptr
+            points.values,
+            self.k,
+            _cell(points),
+            _pbc(points),
+            points.batch,
+            self.loop,
+            self.flow,
+            ptr=points.ptr,
         )
         return {"edge_index": edge_index, "edge_shift": shift}
 

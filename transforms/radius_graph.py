@@ -42,6 +42,13 @@ class RadiusGraph(GraphTransform):
 
     def build(self, points: Points) -> Graph:
         edge_index = pyg_knn.radius_graph(
-            points.values, self.r, points.batch, self.loop, self.max_num_neighbors, self.flow, ptr=points.ptr, keep=self.keep
+            points.values,
+            self.r,
+            points.batch,
+            self.loop,
+            self.max_num_neighbors,
+            self.flow,
+            ptr=points.ptr,
+            keep=self.keep,
         )
         return {"edge_index": edge_index}

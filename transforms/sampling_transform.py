@@ -55,13 +55,31 @@ class SamplingTransform(PointTransform):
     def apply(self, points: Points) -> None:
         data, nodes, size = points.data, points.store, len(points.values)
         kind = nodes._key
-        graphs = [nodes] if kind is None else [edges for edges in data.edge_stores if kind in edges._key[::2]]
+        graphs = (
+            [nodes]
+            if kind is None
+            else [edges for edges in data.edge_stores if kind in edges._key[::2]]
+        )
         lists = [(edges, "edge_index", self._edge_keys(points, edges)) for edges in graphs]
         if "face" in nodes:
             faces = records.length(data, nodes, "face")
-            lists.append((nodes, "face", [key for key in nodes if "face" in key.split("_") and records.length(data, nodes, key) == faces]))
+            lists.append(
+                (
+                    nodes,
+                    "face",
+                    [
+                        key
+                        for key in nodes
+                        if "face" in key.split("_") and records.length(data, nodes, key) == faces
+                    ],
+                )
+            )
         taken = OF_THE_EXAMPLE.union(*(keys for store, _, keys in lists if store is nodes))
-        keys = [key for key in nodes if key not in taken and _has_rows(data, nodes, key, size, points.slices)]
+        keys = [
+            key
+            for key in nodes
+            if key not in taken and _has_rows(data, nodes, key, size, points.slices)
+        ]
 
         sample = self.sample(points)
         slices = _carry(data, nodes, keys, sample, points.slices)
@@ -77,9 +95,18 @@ class SamplingTransform(PointTransform):
 
     def _edge_keys(self, points: Points, edges: BaseStorage) -> list[str]:
         for key, value in edges.items():
-            is_pairs = key.endswith("_index") and isinstance(value, Tensor) and value.dim() == 2 and len(value) == 2
-            if (is_pairs or key in ("adj", "adj_t")) and not (self.keeps_edges and key == "edge_index"):
-                raise ValueError(f"{type(self).__name__} cannot renumber '{key}': sample before setting it, or delete it")
+            is_pairs = (
+                key.endswith("_index")
+                and isinstance(value, Tensor)
+                and value.dim() == 2
+                and len(value) == 2
+            )
+            if (is_pairs or key in ("adj", "adj_t")) and not (
+                self.keeps_edges and key == "edge_index"
+            ):
+                raise ValueError(
+                    f"{type(self).__name__} cannot renumber '{key}': sample before setting it, or delete it"
+                )
         return self.graph_keys(points, edges) if "edge_index" in edges else []
 
 
@@ -87,7 +114,9 @@ def _is_list_per_example(value: Any, slices: Tensor | None) -> bool:
     """Arrays and lists reach a batch as a list of them."""
     if slices is None or not isinstance(value, list) or len(value) != len(slices) - 1:
         return False
-    lengths = [len(item) if isinstance(item, (list, tuple)) or np.ndim(item) else None for item in value]
+    lengths = [
+        len(item) if isinstance(item, (list, tuple)) or np.ndim(item) else None for item in value
+    ]
     return lengths == slices.diff().tolist()
 
 
@@ -117,7 +146,9 @@ def _carry_value(data: Any, store: BaseStorage, key: str, value: Any, sample: Sa
     return _carry_value(data, store, key, torch.from_numpy(value.copy()), sample).numpy()
 
 
-def _carry(data: Any, store: BaseStorage, keys: list[str], sample: Sample, old: Tensor | None) -> Tensor | None:
+def _carry(
+    data: Any, store: BaseStorage, keys: list[str], sample: Sample, old: Tensor | None
+) -> Tensor | None:
     """Takes these attributes through the sample. Returns a batch's new slices."""
     if old is None:
         for key in keys:
@@ -125,11 +156,17 @@ def _carry(data: Any, store: BaseStorage, keys: list[str], sample: Sample, old: 
         return None
 
     new, changed = _new_slices(sample, old), {}
-    noted, increments = (records.read(data, name, store) for name in (records.SLICES, records.INCREMENTS))
+    noted, increments = (
+        records.read(data, name, store) for name in (records.SLICES, records.INCREMENTS)
+    )
     for key in keys:
         value = store[key]
         if _is_list_per_example(value, old):
-            whole = np.concatenate(value) if isinstance(value[0], np.ndarray) else [row for item in value for row in item]
+            whole = (
+                np.concatenate(value)
+                if isinstance(value[0], np.ndarray)
+                else [row for item in value for row in item]
+            )
             whole, bounds = _carry_value(data, store, key, whole, sample), new.tolist()
             store[key] = [whole[begin:end] for begin, end in zip(bounds, bounds[1:], strict=False)]
             continue
@@ -138,7 +175,12 @@ def _carry(data: Any, store: BaseStorage, keys: list[str], sample: Sample, old: 
             store[f"{key}_ptr"] = new.to(store[f"{key}_ptr"].device)
         # Collation adds an example's first node to whatever has "index" in its name.
         added = increments.get(key)
-        if "index" in key and key != "edge_index" and isinstance(added, Tensor) and added.equal(old[:-1]):
+        if (
+            "index" in key
+            and key != "edge_index"
+            and isinstance(added, Tensor)
+            and added.equal(old[:-1])
+        ):
             store[key] = value + (new - old)[:-1].repeat_interleave(new.diff()).to(value)
             records.rewrite(data, records.INCREMENTS, store, (), {key: new[:-1]})
         if key in noted:
@@ -147,7 +189,14 @@ def _carry(data: Any, store: BaseStorage, keys: list[str], sample: Sample, old: 
     return new
 
 
-def _renumber(points: Points, sample: Sample, slices: Tensor | None, store: BaseStorage, name: str, keys: list[str]) -> None:
+def _renumber(
+    points: Points,
+    sample: Sample,
+    slices: Tensor | None,
+    store: BaseStorage,
+    name: str,
+    keys: list[str],
+) -> None:
     """Keeps the edges or faces whose nodes all remain, and remain distinct if they were."""
     data, kind, old = points.data, points.store._key, store[name]
     ends = [True] * len(old) if store is points.store else [end == kind for end in store._key[::2]]

@@ -11,17 +11,19 @@ namespace pyg_knn {
 namespace py = pybind11;
 
 using Unlocked = py::call_guard<py::gil_scoped_release>;
-using SurveyFields = std::tuple<uint64_t, uint64_t, uint32_t, uint32_t, uint64_t, uint64_t, bool, bool>;
+using SurveyFields =
+    std::tuple<uint64_t, uint64_t, uint32_t, uint32_t, uint64_t, uint64_t, bool, bool>;
 
 template <class Subject, class Fields>
 void bind_survey(py::module_& module, const char* name, Subject (*convert)(const Fields&)) {
   module.def(
       name,
       [convert](const Fields& subject, int64_t last_example, Address mailbox,
-         Address stream) -> std::optional<SurveyFields> {
+                Address stream) -> std::optional<SurveyFields> {
         const auto s = survey(convert(subject), last_example, at(mailbox), at(stream));
         if (!s) return std::nullopt;
-        return SurveyFields{s->edges, s->pairs, s->widest, s->largest, s->examples, s->fault, s->irregular, s->non_finite};
+        return SurveyFields{s->edges,    s->pairs, s->widest,    s->largest,
+                            s->examples, s->fault, s->irregular, s->non_finite};
       },
       Unlocked());
 }
@@ -58,7 +60,9 @@ inline void bind_knn(py::module_& module) {
 
 inline void bind_radius(py::module_& module) {
   py::class_<RadiusSearch>(module, "RadiusSearch", py::module_local())
-      .def("prepare", [](RadiusSearch& search, Address scratch) { search.prepare(at(scratch)); }, Unlocked())
+      .def(
+          "prepare", [](RadiusSearch& search, Address scratch) { search.prepare(at(scratch)); },
+          Unlocked())
       .def("shrink", [](RadiusSearch& search, Address farthest) { search.shrink(at(farthest)); })
       .def(
           "count",
@@ -69,26 +73,30 @@ inline void bind_radius(py::module_& module) {
           Unlocked())
       .def(
           "write",
-          [](RadiusSearch& search, const OutputFields& output, Address shifts, bool reversed, std::optional<uint32_t> width) {
+          [](RadiusSearch& search, const OutputFields& output, Address shifts, bool reversed,
+             std::optional<uint32_t> width) {
             search.write({to_output(output), at(shifts), reversed}, width);
           },
           Unlocked());
   // Returns the search, and the scratch that it needs.
-  module.def("radius_search", [](const SearchFields& search, const ReachFields& reach, uint64_t pairs,
-                                 uint32_t largest, std::optional<PathFields> path, Address stream) {
-    auto made = radius_search(to_search(search), to_reach(reach), pairs, largest,
-                              path ? std::optional(to_path(*path)) : std::nullopt, at(stream));
-    const size_t bytes = made->scratch_bytes();
-    return std::pair(std::move(made), bytes);
-  });
+  module.def(
+      "radius_search", [](const SearchFields& search, const ReachFields& reach, uint64_t pairs,
+                          uint32_t largest, std::optional<PathFields> path, Address stream) {
+        auto made = radius_search(to_search(search), to_reach(reach), pairs, largest,
+                                  path ? std::optional(to_path(*path)) : std::nullopt, at(stream));
+        const size_t bytes = made->scratch_bytes();
+        return std::pair(std::move(made), bytes);
+      });
 
   module.attr("MOST_WRAPS") = kMostWraps;
   module.attr("MOST_IMAGES") = kMostImages;
   bind_survey(module, "survey_tiling", to_tiling);
   module.def(
       "write_images",
-      [](const TilingFields& tiling, Address points, Address images, Address batch, uint32_t count, Address stream) {
-        write_images(to_tiling(tiling), {at(points), at<Image>(images), at<int64_t>(batch)}, count, at(stream));
+      [](const TilingFields& tiling, Address points, Address images, Address batch, uint32_t count,
+         Address stream) {
+        write_images(to_tiling(tiling), {at(points), at<Image>(images), at<int64_t>(batch)}, count,
+                     at(stream));
       },
       Unlocked());
 }
@@ -101,13 +109,14 @@ inline void bind_fps(py::module_& module) {
         fps_quotas(to_sampling(sampling), at<int64_t>(quotas), examples, at(stream));
       },
       Unlocked());
-  module.def("fps_scratch_bytes", [](const SamplingFields& sampling, uint32_t largest, std::optional<bool> tree) {
-    return fps_scratch_bytes(to_sampling(sampling), largest, tree);
-  });
+  module.def("fps_scratch_bytes",
+             [](const SamplingFields& sampling, uint32_t largest, std::optional<bool> tree) {
+               return fps_scratch_bytes(to_sampling(sampling), largest, tree);
+             });
   module.def(
       "fps",
-      [](const SamplingFields& sampling, const PicksFields& picks, std::optional<bool> tree, Address scratch,
-         Address mailbox, Address stream) {
+      [](const SamplingFields& sampling, const PicksFields& picks, std::optional<bool> tree,
+         Address scratch, Address mailbox, Address stream) {
         fps(to_sampling(sampling), to_picks(picks), tree, at(scratch), at(mailbox), at(stream));
       },
       Unlocked());

@@ -27,7 +27,8 @@ using SearchFields = std::tuple<CloudFields, CloudFields, int, bool, bool, int, 
 
 inline Search to_search(const SearchFields& fields) {
   const auto [x, y, dim, is_double, cosine, self, k, radii] = fields;
-  return {to_cloud(x), to_cloud(y), dim, is_double, cosine, x == y, Self(self), k, at<double>(radii)};
+  return {to_cloud(x), to_cloud(y), dim, is_double,        cosine,
+          x == y,      Self(self),  k,   at<double>(radii)};
 }
 
 using PathFields = std::pair<bool, bool>;
@@ -38,7 +39,8 @@ using OutputFields = std::tuple<Address, Address, Address, Address, Address>;
 
 inline Output to_output(const OutputFields& fields) {
   const auto [neighbours, centres, distances, row_ptr, last_keys] = fields;
-  return {at<int64_t>(neighbours), at<int64_t>(centres), at(distances), at<int64_t>(row_ptr), at(last_keys)};
+  return {at<int64_t>(neighbours), at<int64_t>(centres), at(distances), at<int64_t>(row_ptr),
+          at(last_keys)};
 }
 
 using CellsFields = std::tuple<Address, Address, int, bool, bool>;
@@ -60,14 +62,17 @@ using TilingFields = std::tuple<CloudFields, bool, CellsFields, double, Address,
 
 inline Tiling to_tiling(const TilingFields& fields) {
   const auto [atoms, is_double, cells, halo, halos, offsets] = fields;
-  return {to_cloud(atoms), is_double, to_cells(cells), halo, at<double>(halos), at<int64_t>(offsets)};
+  return {to_cloud(atoms),   is_double,           to_cells(cells), halo,
+          at<double>(halos), at<int64_t>(offsets)};
 }
 
-using SamplingFields = std::tuple<CloudFields, int, bool, Address, Address, int64_t, float, Address>;
+using SamplingFields =
+    std::tuple<CloudFields, int, bool, Address, Address, int64_t, float, Address>;
 
 inline Sampling to_sampling(const SamplingFields& fields) {
   const auto [cloud, dim, is_double, counts, ratios, count, ratio, seed] = fields;
-  Sampling sampling{to_cloud(cloud), dim, is_double, at<int64_t>(counts), at<float>(ratios), count, ratio, at<int64_t>(seed)};
+  Sampling sampling{to_cloud(cloud),   dim,   is_double, at<int64_t>(counts),
+                    at<float>(ratios), count, ratio,     at<int64_t>(seed)};
   sampling.cloud.ids = nullptr;
   return sampling;
 }

@@ -67,17 +67,17 @@ class RadiusSearch {
 };
 
 // `pairs` and `largest` are as for choose_knn_path, and choose the path unless one is given.
-std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& reach, uint64_t pairs,
-                                            uint32_t largest, std::optional<Path> path,
-                                            Stream stream);
+std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& reach,
+                                            uint64_t pairs, uint32_t largest,
+                                            std::optional<Path> path, Stream stream);
 
 void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images, Stream stream);
 
 // quotas[example] = its number of picks.
 void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, Stream stream);
 
-// `tree` forces the path that suits large examples, or the one for small examples as far as it goes.
-// On CUDA, the former waits for the device through `mailbox`.
+// `tree` forces the path that suits large examples, or the one for small examples as far as it
+// goes. On CUDA, the former waits for the device through `mailbox`.
 size_t fps_scratch_bytes(const Sampling& sampling, uint32_t largest, std::optional<bool> tree);
 void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree, void* scratch,
          void* mailbox, Stream stream);

@@ -39,8 +39,12 @@ struct Vec3 {
   }
 
   PYG_KNN_INLINE Vec3 operator*(double s) const { return {{at[0] * s, at[1] * s, at[2] * s}}; }
-  PYG_KNN_INLINE Vec3 abs() const { return {{std::fabs(at[0]), std::fabs(at[1]), std::fabs(at[2])}}; }
-  PYG_KNN_INLINE double dot(Vec3 v) const { return at[0] * v.at[0] + at[1] * v.at[1] + at[2] * v.at[2]; }
+  PYG_KNN_INLINE Vec3 abs() const {
+    return {{std::fabs(at[0]), std::fabs(at[1]), std::fabs(at[2])}};
+  }
+  PYG_KNN_INLINE double dot(Vec3 v) const {
+    return at[0] * v.at[0] + at[1] * v.at[1] + at[2] * v.at[2];
+  }
   PYG_KNN_INLINE double length() const { return std::sqrt(dot(*this)); }
   PYG_KNN_INLINE double taxicab() const { return abs().dot({{1, 1, 1}}); }
 
@@ -58,8 +62,11 @@ struct Cell {
   static PYG_KNN_INLINE Cell of(const Cells& cells, int64_t example) {
     Cell cell;
     for (int a = 0; a < 3; ++a) {
-      cell.periodic[a] = cells.pbc ? cells.pbc[3 * example * cells.pbc_varies + a] : cells.axes >> a & 1;
-      cell.vectors[a] = cell.periodic[a] ? Vec3::load<T>(cells.vectors, 3 * example * cells.vectors_vary + a) : Vec3{};
+      cell.periodic[a] =
+          cells.pbc ? cells.pbc[3 * example * cells.pbc_varies + a] : cells.axes >> a & 1;
+      cell.vectors[a] = cell.periodic[a]
+                            ? Vec3::load<T>(cells.vectors, 3 * example * cells.vectors_vary + a)
+                            : Vec3{};
     }
     return cell;
   }
@@ -74,7 +81,8 @@ struct Cell {
   template <class T>
   PYG_KNN_INLINE T sum_between(Vec3 point, Vec3 query, const int32_t (&shift)[3]) const {
     T sum = 0;
-    for (int c = 0; c < 3; ++c) sum = add_term(sum, T((point.at[c] - query.at[c]) + offset(shift, c)));
+    for (int c = 0; c < 3; ++c)
+      sum = add_term(sum, T((point.at[c] - query.at[c]) + offset(shift, c)));
     return sum;
   }
 
@@ -86,7 +94,8 @@ struct Cell {
     constexpr double kEpsilon = sizeof(T) == 4 ? 0x1p-23 : 0x1p-52;
     constexpr double kUnderflow = sizeof(T) == 4 ? 0x1p-63 : 0x1p-511;
     const double size = vectors[0].taxicab() + vectors[1].taxicab() + vectors[2].taxicab();
-    return kEpsilon * (2 * query.taxicab() + 8 * distance) + 0x1p-49 * kMostWraps * size + kUnderflow;
+    return kEpsilon * (2 * query.taxicab() + 8 * distance) + 0x1p-49 * kMostWraps * size +
+           kUnderflow;
   }
 };
 
@@ -122,7 +131,8 @@ class Fractions {
       const double volume = normal.dot(units[a]);
       duals_[a] = cell.periodic[a] ? normal * (1 / (volume * lengths[a])) : Vec3{};
       thinness_[a] = duals_[a].length();
-      sound_ &= !cell.periodic[a] || std::fabs(volume) > (count == 2 ? kFlattest * kFlattest : kFlattest);
+      sound_ &=
+          !cell.periodic[a] || std::fabs(volume) > (count == 2 ? kFlattest * kFlattest : kFlattest);
     }
   }
 

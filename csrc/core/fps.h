@@ -30,7 +30,8 @@ struct Sampling {
   PYG_KNN_INLINE uint32_t start(int64_t example, Span span) const {
     constexpr int kTries = 1024;
     for (int n = 0; seed && n < kTries; ++n) {
-      const uint32_t position = span.begin + mix(*seed + mix(uint64_t(example) * kTries + n)) % span.size();
+      const uint32_t position =
+          span.begin + mix(*seed + mix(uint64_t(example) * kTries + n)) % span.size();
       if (!any_non_finite(cloud.row<T>(position, dim), dim, {0, 1})) return position;
     }
     return kNoIndex;

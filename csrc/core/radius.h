@@ -1,5 +1,6 @@
 // What a radius search adds to a Search, whose k is then the cap on a row. A row holds the lowest
-// indices within the query's ball. To keep the nearest instead, a kNN search shrinks the balls first.
+// indices within the query's ball. To keep the nearest instead, a kNN search shrinks the balls
+// first.
 #pragma once
 
 #include "core/cell.h"
@@ -7,11 +8,11 @@
 namespace pyg_knn {
 
 struct Reach {
-  double radius;          // unless the search has radii
-  const void* farthest;   // for each row, the last Key<T> that it may take; or null
-  const void *x, *y;      // the points and the queries, in the caller's order
+  double radius;         // unless the search has radii
+  const void* farthest;  // for each row, the last Key<T> that it may take; or null
+  const void *x, *y;     // the points and the queries, in the caller's order
   uint32_t rows;
-  const Image* images;    // null, or what each point of the search's one cloud is an image of
+  const Image* images;  // null, or what each point of the search's one cloud is an image of
   Cells cells;
 };
 
@@ -33,15 +34,18 @@ struct Centre {
   static PYG_KNN_INLINE Centre of(const Reach& reach, uint32_t id) {
     if (!reach.images) return {id, {}};
     const Image image = reach.images[id];
-    return {image.tag & Image::kCopy ? kNoIndex : image.tag, {image.shift[0], image.shift[1], image.shift[2]}};
+    return {image.tag & Image::kCopy ? kNoIndex : image.tag,
+            {image.shift[0], image.shift[1], image.shift[2]}};
   }
 
   template <class T>
   PYG_KNN_INLINE T periodic_sum(const Reach& reach, int64_t example, uint32_t id) const {
     const Image image = reach.images[id];
-    const int32_t between[3] = {image.shift[0] - shift[0], image.shift[1] - shift[1], image.shift[2] - shift[2]};
+    const int32_t between[3] = {image.shift[0] - shift[0], image.shift[1] - shift[1],
+                                image.shift[2] - shift[2]};
     return Cell::of<T>(reach.cells, example)
-        .template sum_between<T>(Vec3::load<T>(reach.x, image.atom()), Vec3::load<T>(reach.y, query), between);
+        .template sum_between<T>(Vec3::load<T>(reach.x, image.atom()),
+                                 Vec3::load<T>(reach.y, query), between);
   }
 
   // A periodic table gets sums, to be ranked; a plain one gets true distances.
@@ -58,7 +62,8 @@ struct Centre {
 
   // Writes all of a slot but its distance. kNoIndex pads a table.
   template <class T, bool MayBePeriodic = true>
-  PYG_KNN_INLINE void write(const Reach& reach, const RadiusOutput& output, int64_t slot, uint32_t id) const {
+  PYG_KNN_INLINE void write(const Reach& reach, const RadiusOutput& output, int64_t slot,
+                            uint32_t id) const {
     if (MayBePeriodic && reach.images && id != kNoIndex) {
       const Image image = reach.images[id];
       id = image.atom();

@@ -16,7 +16,7 @@ struct Search {
   bool cosine;  // the points went through to_unit_vector
   bool same;    // y is x
   Self self;
-  uint32_t k;  // counts the query itself under Self::kFirst
+  uint32_t k;           // counts the query itself under Self::kFirst
   const double* radii;  // of a radius search, one for each row; or null
 
   // How many of `points` a query gets, if all are finite.

@@ -12,20 +12,24 @@ namespace pyg_knn {
 enum class Fault { kNone, kBadValue, kManyImages, kFarAtom, kFlatCell };
 
 struct Survey {
-  uint64_t edges;    // if all points are finite
-  uint64_t pairs;    // of a query and a point in one example
-  uint32_t widest;   // the longest row
-  uint32_t largest;  // the most points that one query faces
+  uint64_t edges;     // if all points are finite
+  uint64_t pairs;     // of a query and a point in one example
+  uint32_t widest;    // the longest row
+  uint32_t largest;   // the most points that one query faces
   uint64_t examples;  // one past the last that has points; only a Sampling tells
   uint64_t fault;     // the gravest, times 2^32, plus the index of an item that has it
-  bool irregular;    // a batch is unsorted or out of range, or a ptr is bad: ignore the counts
+  bool irregular;     // a batch is unsorted or out of range, or a ptr is bad: ignore the counts
   bool non_finite;
 
   PYG_KNN_INLINE Survey operator+(const Survey& other) const {
-    return {edges + other.edges,           pairs + other.pairs,
-            greater(widest, other.widest), greater(largest, other.largest),
-            greater(examples, other.examples), greater(fault, other.fault),
-            irregular || other.irregular,  non_finite || other.non_finite};
+    return {edges + other.edges,
+            pairs + other.pairs,
+            greater(widest, other.widest),
+            greater(largest, other.largest),
+            greater(examples, other.examples),
+            greater(fault, other.fault),
+            irregular || other.irregular,
+            non_finite || other.non_finite};
   }
 
   PYG_KNN_INLINE void note(Fault found, uint32_t item) {

@@ -42,7 +42,8 @@ struct Schedule {
 
 // Calls `body(leaf, collector)` for each leaf of queries. A lone thread reuses `spare`.
 template <class Node, class Collector, class Body>
-void share_leaves(const std::vector<const Node*>& leaves, int threads, Collector& spare, Body body) {
+void share_leaves(const std::vector<const Node*>& leaves, int threads, Collector& spare,
+                  Body body) {
   constexpr int64_t kLeavesPerTask = 16;
   const int64_t count = leaves.size();
   if (threads == 1) {
@@ -53,7 +54,8 @@ void share_leaves(const std::vector<const Node*>& leaves, int threads, Collector
   run_workers(ceil_div(count, step), threads, [&](Tasks& tasks) {
     Collector own;
     tasks.each([&](int64_t task) {
-      for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) body(*leaves[i], own);
+      for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i)
+        body(*leaves[i], own);
     });
   });
 }

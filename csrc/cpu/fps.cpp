@@ -1,6 +1,6 @@
-// Farthest point sampling on the CPU. The leaves of an example's tree are stacked kLeaf to a parent,
-// and every entry of a node knows the next pick below it. A pick bounds all of a node's boxes at
-// once, and goes down only into those where it could lower a sum.
+// Farthest point sampling on the CPU. The leaves of an example's tree are stacked kLeaf to a
+// parent, and every entry of a node knows the next pick below it. A pick bounds all of a node's
+// boxes at once, and goes down only into those where it could lower a sum.
 #include "cpu/examples.h"
 #include "cpu/tree.h"
 
@@ -43,7 +43,8 @@ class Sampler {
     stack_leaves();
     const std::vector<uint32_t>& ids = levels_[0].ids;
     Best best = best_of(top_, 0);
-    if (const uint32_t start = sampling_.start<T>(example.number, example.points); start != kNoIndex) {
+    if (const uint32_t start = sampling_.start<T>(example.number, example.points);
+        start != kNoIndex) {
       best = {0, start, uint32_t(std::find(ids.begin(), ids.end(), start) - ids.begin())};
     }
     for (uint32_t i = 0; i < finite; ++i) {
@@ -83,7 +84,8 @@ class Sampler {
     for (const auto* leaf : leaves_) {
       if (first == sizes_[node]) ++node, first = 0;
       for (int c = 0; c < tree_.dim(); ++c) {
-        std::copy_n(tree_.coordinates(*leaf) + c * leaf->size, leaf->size, &levels_[0].low[node * stride() + c * kLeaf + first]);
+        std::copy_n(tree_.coordinates(*leaf) + c * leaf->size, leaf->size,
+                    &levels_[0].low[node * stride() + c * kLeaf + first]);
       }
       std::copy_n(tree_.ids(*leaf), leaf->size, &levels_[0].ids[node * kLeaf + first]);
       std::fill_n(&levels_[0].sums[node * kLeaf + first], leaf->size, kInfinity<T>);
@@ -102,8 +104,10 @@ class Sampler {
           const T* low = &below.low[n * stride() + c * kLeaf];
           const T* high = top_ == 1 ? low : &below.high[n * stride() + c * kLeaf];
           const size_t at = n / kLeaf * stride() + c * kLeaf + n % kLeaf;
-          level.low[at] = std::accumulate(low, low + size, *low, [](T a, T b) { return lesser(a, b); });
-          level.high[at] = std::accumulate(high, high + size, *high, [](T a, T b) { return greater(a, b); });
+          level.low[at] =
+              std::accumulate(low, low + size, *low, [](T a, T b) { return lesser(a, b); });
+          level.high[at] =
+              std::accumulate(high, high + size, *high, [](T a, T b) { return greater(a, b); });
         }
         note(level, n, best_of(top_ - 1, n));
       }
@@ -123,14 +127,16 @@ class Sampler {
     const Level& own = levels_[level];
     const uint32_t* ids = &own.ids[node * kLeaf];
     int best = __builtin_ctz(tied);
-    if (most[0] != kGone) for_each_bit(tied & (tied - 1), [&](int i) { best = ids[i] < ids[best] ? i : best; });
+    if (most[0] != kGone)
+      for_each_bit(tied & (tied - 1), [&](int i) { best = ids[i] < ids[best] ? i : best; });
     const uint32_t entry = node * kLeaf + best;
     return {most[0], ids[best], level ? own.places[entry] : entry};
   }
 
   PYG_KNN_INLINE Best best_of(int level, size_t node) const {
     V sums[kVectors];
-    for (int v = 0; v < kVectors; ++v) sums[v] = load<V>(&levels_[level].sums[node * kLeaf + v * kLanes<T>]);
+    for (int v = 0; v < kVectors; ++v)
+      sums[v] = load<V>(&levels_[level].sums[node * kLeaf + v * kLanes<T>]);
     return best_among(level, node, sums);
   }
 
@@ -138,7 +144,9 @@ class Sampler {
     const T* points = &levels_[0].low[node * stride()];
     T* const kept = &levels_[0].sums[node * kLeaf];
     V sums[kVectors];
-    sum_up(sums, tree_.dim(), [&](int c, int first) { return load<V>(points + c * kLeaf + first) - pick_[c * kLeaf]; });
+    sum_up(sums, tree_.dim(), [&](int c, int first) {
+      return load<V>(points + c * kLeaf + first) - pick_[c * kLeaf];
+    });
     for (int v = 0; v < kVectors; ++v) {
       sums[v] = lesser(sums[v], load<V>(kept + v * kLanes<T>));
       store(kept + v * kLanes<T>, sums[v]);
@@ -158,7 +166,8 @@ class Sampler {
     });
     uint32_t unmoved = 0;
     for (int v = 0; v < kVectors; ++v) {
-      unmoved |= lanes_at_most(load<V>(&own.sums[node * kLeaf + v * kLanes<T>]), bounds[v]) << (v * kLanes<T>);
+      unmoved |= lanes_at_most(load<V>(&own.sums[node * kLeaf + v * kLanes<T>]), bounds[v])
+                 << (v * kLanes<T>);
     }
     // The way to the pick itself is taken even if no sum falls.
     const uint64_t entry = place >> (kFanBits * level);
@@ -184,7 +193,8 @@ class Sampler {
 
 size_t fps_scratch_bytes(const Sampling&, uint32_t, std::optional<bool>) { return 0; }
 
-void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree, void*, void*, Stream) {
+void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree, void*, void*,
+         Stream) {
   with_space(sampling.is_double, sampling.dim, [&](auto scalar, auto width) {
     // Picks follow one another, so threads help a lone example only to build its tree.
     Schedule schedule(sampling.cloud, sampling.cloud, sampling.dim);
@@ -192,7 +202,9 @@ void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree,
     examples.insert(examples.end(), schedule.small.begin(), schedule.small.end());
     run_workers(examples.size(), schedule.threads, [&](Tasks& tasks) {
       Sampler<decltype(scalar), width()> sampler(sampling, picks, tree);
-      tasks.each([&](int64_t i) { sampler.run(examples[i], examples.size() == 1 ? schedule.threads : 1); });
+      tasks.each([&](int64_t i) {
+        sampler.run(examples[i], examples.size() == 1 ? schedule.threads : 1);
+      });
     });
   });
 }

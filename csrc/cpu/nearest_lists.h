@@ -83,9 +83,8 @@ class NearestLists {
   // Of the queries `within` reach of a node, some of them `tied` with its bound, those that may
   // want a point of it.
   PYG_KNN_INLINE uint32_t wanting(uint32_t within, uint32_t tied, uint32_t lowest_id) const {
-    for_each_bit(within & tied, [&](int query) {
-      within ^= uint32_t{lowest_id >= worst_index_[query]} << query;
-    });
+    for_each_bit(within & tied,
+                 [&](int query) { within ^= uint32_t{lowest_id >= worst_index_[query]} << query; });
     return within;
   }
 

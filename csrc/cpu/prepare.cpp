@@ -51,8 +51,10 @@ void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, St
         const Cell cell = Cell::of<T>(tiling.cells, example);
         const Fractions fractions(cell);
         for (; i < end && atoms.is_in(i, example); ++i) {
-          const ImageBox box = fractions.images_of(Vec3::load<T>(atoms.points, i), tiling.halo_at(i));
-          for (uint32_t n = 0; n < box.size(); ++n) output.write<T>(tiling, cell, box, i, example, n);
+          const ImageBox box =
+              fractions.images_of(Vec3::load<T>(atoms.points, i), tiling.halo_at(i));
+          for (uint32_t n = 0; n < box.size(); ++n)
+            output.write<T>(tiling, cell, box, i, example, n);
         }
       }
     });
@@ -60,7 +62,8 @@ void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, St
 }
 
 void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, Stream) {
-  for (uint32_t i = 0; i < examples; ++i) quotas[i] = sampling.quota(i, sampling.cloud.span_of(i).size());
+  for (uint32_t i = 0; i < examples; ++i)
+    quotas[i] = sampling.quota(i, sampling.cloud.span_of(i).size());
 }
 
 }  // namespace pyg_knn

@@ -20,7 +20,9 @@ class CpuRadiusSearch : public RadiusSearch {
 
  public:
   CpuRadiusSearch(const Search& search, const Reach& reach, bool cuts_space)
-      : RadiusSearch(search, reach), cuts_space_(cuts_space), schedule_(search),
+      : RadiusSearch(search, reach),
+        cuts_space_(cuts_space),
+        schedule_(search),
         kept_(schedule_.small.size() + schedule_.large.size()) {}
 
   size_t scratch_bytes() const override { return 0; }
@@ -29,16 +31,20 @@ class CpuRadiusSearch : public RadiusSearch {
   Tally count(uint64_t most_edges, void*) override {
     row_ptr_.assign(size_t{reach_.rows} + 1, 0);
     std::atomic<uint64_t> edges{0};
-    each_leaf<RowCounts<T>>([](const Trees&) {}, [&](const Trees& trees, int64_t example, const Node& leaf, RowCounts<T>& counts) {
-      if (edges.load(std::memory_order_relaxed) > most_edges) return;
-      const uint32_t asking = counts.aim(search_, reach_, example, queries(trees), leaf);
-      if (!asking) return;
-      counts.reset(search_.k);
-      Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
-      uint64_t found = 0;
-      for_each_bit(asking, [&](int i) { found += row_ptr_[counts.centre(i).query + 1] = counts.length(i); });
-      edges.fetch_add(found, std::memory_order_relaxed);
-    });
+    each_leaf<RowCounts<T>>(
+        [](const Trees&) {},
+        [&](const Trees& trees, int64_t example, const Node& leaf, RowCounts<T>& counts) {
+          if (edges.load(std::memory_order_relaxed) > most_edges) return;
+          const uint32_t asking = counts.aim(search_, reach_, example, queries(trees), leaf);
+          if (!asking) return;
+          counts.reset(search_.k);
+          Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
+          uint64_t found = 0;
+          for_each_bit(asking, [&](int i) {
+            found += row_ptr_[counts.centre(i).query + 1] = counts.length(i);
+          });
+          edges.fetch_add(found, std::memory_order_relaxed);
+        });
     const int64_t widest = *std::max_element(row_ptr_.begin(), row_ptr_.end());
     std::partial_sum(row_ptr_.begin(), row_ptr_.end(), row_ptr_.begin());
     return {edges, uint32_t(widest)};
@@ -50,15 +56,19 @@ class CpuRadiusSearch : public RadiusSearch {
     const size_t slots = prefer_huge_pages<T>(output, search_, reach_.rows);
     prefer_huge_pages(output.shifts, 3 * slots * sizeof(T));
     const auto pad_non_finite = [&](const Trees& trees) {
-      for (uint32_t id : queries(trees).non_finite_ids()) write_row(output, 0, Centre::of(reach_, id), nullptr, 0);
+      for (uint32_t id : queries(trees).non_finite_ids())
+        write_row(output, 0, Centre::of(reach_, id), nullptr, 0);
     };
-    each_leaf<LowestRows<T>>(pad_non_finite, [&](const Trees& trees, int64_t example, const Node& leaf, LowestRows<T>& rows) {
+    each_leaf<LowestRows<T>>(pad_non_finite, [&](const Trees& trees, int64_t example,
+                                                 const Node& leaf, LowestRows<T>& rows) {
       const uint32_t asking = rows.aim(search_, reach_, example, queries(trees), leaf);
       if (!asking) return;
       rows.reset(search_.k, !cuts_space_);
       Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
       rows.finish(asking);
-      for_each_bit(asking, [&](int i) { write_row(output, example, rows.centre(i), rows.row(i), rows.length(i)); });
+      for_each_bit(asking, [&](int i) {
+        write_row(output, example, rows.centre(i), rows.row(i), rows.length(i));
+      });
     });
   }
 
@@ -66,31 +76,40 @@ class CpuRadiusSearch : public RadiusSearch {
   const Tree<T, D>& queries(const Trees& trees) const { return search_.same ? trees.x : trees.y; }
 
   // Takes copies, or every store to the output would force them to be read again.
-  void write_row(const RadiusOutput output, int64_t example, const Centre centre, const uint32_t* ids, uint32_t found) const {
+  void write_row(const RadiusOutput output, int64_t example, const Centre centre,
+                 const uint32_t* ids, uint32_t found) const {
     if (centre.query == kNoIndex) return;
     const Reach reach = reach_;
     const Row row = output.row(search_, centre.query);
     found = lesser(found, row.length);
     for (uint32_t i = 0; i < found; ++i) centre.write<T>(reach, output, row.begin + i, ids[i]);
-    for (uint32_t i = found; i < row.length; ++i) centre.write<T>(reach, output, row.begin + i, kNoIndex);
+    for (uint32_t i = found; i < row.length; ++i)
+      centre.write<T>(reach, output, row.begin + i, kNoIndex);
     if (!output.distances) return;
     for (uint32_t i = 0; i < row.length; ++i) {
-      static_cast<T*>(output.distances)[row.begin + i] = centre.distance<T>(reach, search_.dim, example, i < found ? ids[i] : kNoIndex);
+      static_cast<T*>(output.distances)[row.begin + i] =
+          centre.distance<T>(reach, search_.dim, example, i < found ? ids[i] : kNoIndex);
     }
   }
 
   template <class Collector, class Start, class Body>
   void each_leaf(Start start, Body body) {
-    const auto new_trees = [&] { return Trees{Tree<T, D>(search_.dim), Tree<T, D>(search_.dim), {}}; };
-    const auto run = [&](const Example& example, std::unique_ptr<Trees>& kept, int threads, Trees& spare, Collector& collector) {
+    const auto new_trees = [&] {
+      return Trees{Tree<T, D>(search_.dim), Tree<T, D>(search_.dim), {}};
+    };
+    const auto run = [&](const Example& example, std::unique_ptr<Trees>& kept, int threads,
+                         Trees& spare, Collector& collector) {
       const bool built = kept != nullptr;
-      if (!built && (threads > 1 || example.points.size() + example.queries.size() >= kLeastKept || kept_.size() == 1)) {
+      if (!built && (threads > 1 || example.points.size() + example.queries.size() >= kLeastKept ||
+                     kept_.size() == 1)) {
         kept = std::make_unique<Trees>(new_trees());
       }
       Trees& trees = kept ? *kept : spare;
       if (!built) build(trees, example, threads);
       start(trees);
-      share_leaves(trees.leaves, threads, collector, [&](const Node& leaf, Collector& own) { body(trees, example.number, leaf, own); });
+      share_leaves(trees.leaves, threads, collector, [&](const Node& leaf, Collector& own) {
+        body(trees, example.number, leaf, own);
+      });
     };
     run_workers(schedule_.small.size(), schedule_.threads, [&](Tasks& tasks) {
       Trees spare = new_trees();
@@ -101,7 +120,8 @@ class CpuRadiusSearch : public RadiusSearch {
     Trees spare = new_trees();
     Collector collector;
     for (size_t i = 0; i < schedule_.large.size(); ++i) {
-      run(schedule_.large[i], kept_[schedule_.small.size() + i], schedule_.threads, spare, collector);
+      run(schedule_.large[i], kept_[schedule_.small.size() + i], schedule_.threads, spare,
+          collector);
     }
   }
 
@@ -120,15 +140,18 @@ class CpuRadiusSearch : public RadiusSearch {
 
 }  // namespace
 
-std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& reach, uint64_t pairs,
-                                            uint32_t, std::optional<Path> path, Stream) {
+std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& reach,
+                                            uint64_t pairs, uint32_t, std::optional<Path> path,
+                                            Stream) {
   // Cutting space, and the sorting of rows that it brings, cost a point about as much as meeting
   // this many queries does.
   constexpr uint64_t kQueriesPerBuild = 128;
   const bool cuts_space = path ? path->tree : pairs > kQueriesPerBuild * search.x.size;
-  return with_space(search.is_double, search.dim, [&](auto scalar, auto width) -> std::unique_ptr<RadiusSearch> {
-    return std::make_unique<CpuRadiusSearch<decltype(scalar), width()>>(search, reach, cuts_space);
-  });
+  return with_space(search.is_double, search.dim,
+                    [&](auto scalar, auto width) -> std::unique_ptr<RadiusSearch> {
+                      return std::make_unique<CpuRadiusSearch<decltype(scalar), width()>>(
+                          search, reach, cuts_space);
+                    });
 }
 
 }  // namespace pyg_knn

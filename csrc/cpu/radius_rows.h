@@ -43,7 +43,8 @@ class Balls {
 
  protected:
   // Of the `chosen` points of a leaf, which are not past `outer`, those that are inside.
-  PYG_KNN_INLINE uint32_t inside(int query, uint32_t chosen, const T* distances, const uint32_t* ids) const {
+  PYG_KNN_INLINE uint32_t inside(int query, uint32_t chosen, const T* distances,
+                                 const uint32_t* ids) const {
     if (!banded_) return chosen;
     uint32_t unsure = 0;
 #pragma GCC unroll 16
@@ -54,7 +55,8 @@ class Balls {
   }
 
  private:
-  __attribute__((noinline)) uint32_t rejects(int query, uint32_t unsure, const T* distances, const uint32_t* ids) const {
+  __attribute__((noinline)) uint32_t rejects(int query, uint32_t unsure, const T* distances,
+                                             const uint32_t* ids) const {
     for_each_bit(unsure, [&](int i) {
       const Key<T> key(distances[i], ids[i]);
       unsure ^= uint32_t{Ball<T>::settle(*search_, *reach_, centres_[query], example_, key)} << i;
@@ -81,7 +83,9 @@ class RowCounts : public Balls<T> {
 
   uint32_t length(int query) const { return lesser(counts_[query], cap_); }
 
-  PYG_KNN_INLINE uint32_t wanting(uint32_t within, uint32_t, uint32_t) const { return within & ~full_; }
+  PYG_KNN_INLINE uint32_t wanting(uint32_t within, uint32_t, uint32_t) const {
+    return within & ~full_;
+  }
 
   PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
     counts_[query] += __builtin_popcount(this->inside(query, chosen, distances, ids));
@@ -127,7 +131,9 @@ class LowestRows : public Balls<T> {
     uint32_t wanting = 0;
 #pragma GCC unroll 16
     for (int first = 0; first < kLeaf; first += kGroup) {
-      wanting |= lanes_under(int32_t(lowest_id) - Vector<int32_t>{}, load<Vector<int32_t>>(last_ + first)) << first;
+      wanting |=
+          lanes_under(int32_t(lowest_id) - Vector<int32_t>{}, load<Vector<int32_t>>(last_ + first))
+          << first;
     }
     return within & wanting;
   }
@@ -138,7 +144,8 @@ class LowestRows : public Balls<T> {
       uint32_t lower = 0;
 #pragma GCC unroll 16
       for (int first = 0; first < kLeaf; first += kGroup) {
-        lower |= lanes_under(load<Vector<int32_t>>(ids + first), last_[query] - Vector<int32_t>{}) << first;
+        lower |= lanes_under(load<Vector<int32_t>>(ids + first), last_[query] - Vector<int32_t>{})
+                 << first;
       }
       chosen &= lower;
     }
@@ -192,7 +199,8 @@ class LowestRows : public Balls<T> {
     if (longest >= pitch_ - 2 * kLeaf) {
       const size_t pitch = 2 * pitch_ + kGroup;
       std::vector<uint32_t> rows(kLeaf * pitch);
-      for (int query = 0; query < kLeaf; ++query) std::copy_n(row(query), lengths_[query], &rows[query * pitch]);
+      for (int query = 0; query < kLeaf; ++query)
+        std::copy_n(row(query), lengths_[query], &rows[query * pitch]);
       rows_.swap(rows);
       pitch_ = pitch;
     }
@@ -207,12 +215,14 @@ class LowestRows : public Balls<T> {
     uint32_t* const flat = reinterpret_cast<uint32_t*>(sorting_.data());
     for (int lane = 0; lane < count; ++lane) {
       const uint32_t* from = row(queries[lane]);
-      for (size_t i = 0, end = lengths_[queries[lane]]; i < end; ++i) flat[i * kGroup + lane] = from[i];
+      for (size_t i = 0, end = lengths_[queries[lane]]; i < end; ++i)
+        flat[i * kGroup + lane] = from[i];
     }
     sort_blocks(sorting_.data(), slots);
     for (int lane = 0; lane < count; ++lane) {
       uint32_t* to = row(queries[lane]);
-      for (size_t i = 0, end = lesser(lengths_[queries[lane]], cap_); i < end; ++i) to[i] = flat[i * kGroup + lane];
+      for (size_t i = 0, end = lesser(lengths_[queries[lane]], cap_); i < end; ++i)
+        to[i] = flat[i * kGroup + lane];
     }
   }
 

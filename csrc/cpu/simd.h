@@ -143,7 +143,8 @@ PYG_KNN_INLINE V greatest_lane(V vector) {
   if constexpr (Mask == kCount) {
     return vector;
   } else {
-    return greatest_lane<V, 2 * Mask>(greater(vector, swap_lanes<Mask>(vector, std::make_index_sequence<kCount>{})));
+    return greatest_lane<V, 2 * Mask>(
+        greater(vector, swap_lanes<Mask>(vector, std::make_index_sequence<kCount>{})));
   }
 }
 
@@ -153,11 +154,13 @@ PYG_KNN_INLINE void sum_up(V (&sums)[Count], int dim, Difference difference) {
   for (V& sum : sums) sum = V{};
   for (int c = 0; c < dim; ++c) {
 #pragma GCC unroll 16
-    for (int v = 0; v < Count; ++v) sums[v] = add_term(sums[v], difference(c, v * int{sizeof(V) / sizeof(sums[0][0])}));
+    for (int v = 0; v < Count; ++v)
+      sums[v] = add_term(sums[v], difference(c, v * int{sizeof(V) / sizeof(sums[0][0])}));
   }
 }
 
-// Appends those of kLanes<uint32_t> values that have a bit in `chosen`. It may write a whole vector.
+// Appends those of kLanes<uint32_t> values that have a bit in `chosen`. It may write a whole
+// vector.
 PYG_KNN_INLINE uint32_t* append_chosen(uint32_t* end, const uint32_t* values, uint32_t chosen) {
 #if defined(__AVX512F__)
   store(end, _mm512_maskz_compress_epi32(chosen, load<__m512i>(values)));

@@ -21,7 +21,7 @@ PYG_KNN_INLINE void merge_sequences(K* keys, int64_t count, int64_t gap) {
   for (; gap >= kBlock; gap /= 2) {
     for (int64_t i = 0; i + gap < count; i += kBlock, i += i & gap) {
       for (int j = 0; j < kBlock; ++j) {
-        K&a = keys[i + j], &b = keys[i + j + gap];
+        K &a = keys[i + j], &b = keys[i + j + gap];
         Way == Direction::kAscending ? order(a, b) : order(b, a);
       }
     }

@@ -1,7 +1,7 @@
 // Takes one leaf of queries through a tree together. A node is loaded once and bounded for all of
 // them in SIMD; a bit mask carries on those that can still use it. The collector says how far each
-// query reaches. If it is kNearFirst, each query meets the children of a node in its own best order;
-// otherwise the lower indices come first.
+// query reaches. If it is kNearFirst, each query meets the children of a node in its own best
+// order; otherwise the lower indices come first.
 #pragma once
 
 #include "cpu/tree.h"

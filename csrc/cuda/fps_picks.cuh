@@ -53,7 +53,8 @@ struct Site<T, 0> {
     T sum = 0;
 #pragma unroll 8
     for (int64_t c = 0; c < sites.dim; ++c) {
-      sum = add_term(sum, __ldg(first + c * sites.cloud.size) - __ldg(other.first + c * sites.cloud.size));
+      sum = add_term(
+          sum, __ldg(first + c * sites.cloud.size) - __ldg(other.first + c * sites.cloud.size));
     }
     return sum;
   }
@@ -66,11 +67,16 @@ struct Claim {
   uint32_t tag;
 
   template <int D>
-  static __device__ __forceinline__ Claim before_any_pick(const Sites& sites, const Site<T, D>& site, uint32_t position) {
-    return site.sum_with(sites, site) == 0 ? Claim{kInfinity<T>, position} : Claim{0, position | kNonFinite};
+  static __device__ __forceinline__ Claim before_any_pick(const Sites& sites,
+                                                          const Site<T, D>& site,
+                                                          uint32_t position) {
+    return site.sum_with(sites, site) == 0 ? Claim{kInfinity<T>, position}
+                                           : Claim{0, position | kNonFinite};
   }
 
-  static __device__ __forceinline__ Claim of(Key<T> key) { return {reversed(key.distance()), key.index()}; }
+  static __device__ __forceinline__ Claim of(Key<T> key) {
+    return {reversed(key.distance()), key.index()};
+  }
   __device__ __forceinline__ Key<T> key() const { return {reversed(sum), tag}; }
 
   __device__ __forceinline__ void yield_to(uint32_t pick_tag, T sum_with_pick) {
@@ -89,9 +95,10 @@ struct Contenders {
   Site<T, D> sites[kHeld];
   Claim<T> claims[kHeld];
 
-  // Makes up to `wanted` picks, from `start` unless that is kNoIndex, for as long as the winner's key
-  // is not past `limit`. Returns how many.
-  __device__ __forceinline__ uint32_t pick(const Sites& cloud, uint32_t start, Key<T> limit, uint32_t wanted, int64_t* picks) {
+  // Makes up to `wanted` picks, from `start` unless that is kNoIndex, for as long as the winner's
+  // key is not past `limit`. Returns how many.
+  __device__ __forceinline__ uint32_t pick(const Sites& cloud, uint32_t start, Key<T> limit,
+                                           uint32_t wanted, int64_t* picks) {
     // Two of each, so that the next pick's entries need not wait for all to have read these.
     __shared__ Key<T> best_keys[2][kWarp];
     __shared__ Site<T, D> best_sites[2][kWarp];
@@ -125,7 +132,9 @@ struct Contenders {
       const Key<T> theirs = has_warp ? best_keys[side][lane()] : no_key<T>();
       const Key<T> winner = warp_min(theirs);
       if (limit < winner) break;
-      apply(winner.index(), best_sites[side][warp_min(theirs.index() == winner.index() ? uint32_t(lane()) : kWarp)]);
+      apply(
+          winner.index(),
+          best_sites[side][warp_min(theirs.index() == winner.index() ? uint32_t(lane()) : kWarp)]);
     }
     return done;
   }
@@ -134,8 +143,9 @@ struct Contenders {
 // A block for each example of up to `most` points, which it holds whole.
 template <class T, int D>
 __global__ void __launch_bounds__(kMostPickThreads<T, D>)
-    pick_whole_kernel(const __grid_constant__ Sampling sampling, const __grid_constant__ Sites sites,
-                      const __grid_constant__ Picks picks, uint32_t most) {
+    pick_whole_kernel(const __grid_constant__ Sampling sampling,
+                      const __grid_constant__ Sites sites, const __grid_constant__ Picks picks,
+                      uint32_t most) {
   const int64_t example = blockIdx.x;
   const Span span = sampling.cloud.span_of(example);
   const uint32_t quota = sampling.quota(example, span.size());
@@ -145,7 +155,8 @@ __global__ void __launch_bounds__(kMostPickThreads<T, D>)
   for (int n = 0; n < kHeld; ++n) {
     const uint32_t place = span.begin + n * blockDim.x + threadIdx.x;
     const auto site = contenders.sites[n] = Site<T, D>::load(sites, lesser(place, span.end - 1));
-    contenders.claims[n] = place < span.end ? Claim<T>::before_any_pick(sites, site, place) : Claim<T>::of(no_key<T>());
+    contenders.claims[n] = place < span.end ? Claim<T>::before_any_pick(sites, site, place)
+                                            : Claim<T>::of(no_key<T>());
   }
   contenders.pick(sites, sampling.start<T>(example, span), no_key<T>(), quota, picks.of(example));
 }

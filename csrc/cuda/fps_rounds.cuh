@@ -5,7 +5,8 @@
 //   pick:      a block runs the serial algorithm among the nominees.
 //
 // A point that was not nominated ranks after its warp's last nominee, and only ever falls further.
-// So the block's picks are the serial algorithm's for as long as they rank no later than all of those.
+// So the block's picks are the serial algorithm's for as long as they rank no later than all of
+// those.
 #pragma once
 
 #include "cuda/fps_picks.cuh"
@@ -44,9 +45,16 @@ __global__ void open_slots_kernel(Sampling sampling, Picks picks, Rounds<T> roun
   if (index >= rounds.slot_count) return;
   const int64_t example = sampling.cloud.example_at(index * rounds.window);
   const Span span = sampling.cloud.span_of(example);
-  const uint32_t owner = span.size() > rounds.window ? ceil_div(span.begin, rounds.window) : kNoIndex;
+  const uint32_t owner =
+      span.size() > rounds.window ? ceil_div(span.begin, rounds.window) : kNoIndex;
   const uint32_t quota = owner == index ? sampling.quota(example, span.size()) : 0;
-  rounds.slots[index] = {owner, span, quota ? sampling.start<T>(example, span) : kNoIndex, quota, 0, 0, picks.of(example)};
+  rounds.slots[index] = {owner,
+                         span,
+                         quota ? sampling.start<T>(example, span) : kNoIndex,
+                         quota,
+                         0,
+                         0,
+                         picks.of(example)};
 }
 
 // A warp for each leaf.
@@ -59,7 +67,9 @@ __global__ void update_kernel(const __grid_constant__ Rounds<T> rounds, bool fir
   const auto site = Site<T, D>::load(rounds.ordered, position);
   Claim<T> claim = Claim<T>::of(no_key<T>());
   if (place < size) {
-    claim = first_round ? Claim<T>::before_any_pick(rounds.ordered, site, rounds.ordered.cloud.id(position)) : Claim<T>::of(rounds.keys[position]);
+    claim = first_round
+                ? Claim<T>::before_any_pick(rounds.ordered, site, rounds.ordered.cloud.id(position))
+                : Claim<T>::of(rounds.keys[position]);
   }
 
   bool changed = first_round;
@@ -80,7 +90,8 @@ __global__ void update_kernel(const __grid_constant__ Rounds<T> rounds, bool fir
       bool matters = first + lane() < slot.picked;
       if constexpr (D > 0) {
         // A non-finite pick lowers no sum, but is in no box, and must still be struck off.
-        matters &= !finite || static_cast<const Box<T, D>*>(rounds.leaves)[leaf].bound(pick_site.point) <= reach;
+        matters &= !finite || static_cast<const Box<T, D>*>(rounds.leaves)[leaf].bound(
+                                  pick_site.point) <= reach;
       }
       for_each_lane(ballot(matters), [&](int source) {
         const uint32_t tag = from_lane(finite ? pick : pick | kNonFinite, source);
@@ -100,7 +111,8 @@ inline constexpr int kSharesPerBlock = 4;
 
 // A warp for each share of each slot. A share is every kShares-th leaf.
 template <class T, int D>
-__global__ void __launch_bounds__(kSharesPerBlock* kWarp) nominate_kernel(const __grid_constant__ Rounds<T> rounds) {
+__global__ void __launch_bounds__(kSharesPerBlock* kWarp)
+    nominate_kernel(const __grid_constant__ Rounds<T> rounds) {
   constexpr int kAtOnce = 8;  // leaves whose loads overlap
   using List = WarpList<T, 1>;
   __shared__ Key<T> list_memory[kSharesPerBlock][List::kSharedKeys];
@@ -111,14 +123,15 @@ __global__ void __launch_bounds__(kSharesPerBlock* kWarp) nominate_kernel(const 
   List list(kWarp, list_memory[threadIdx.x / kWarp]);
   Key<T> worst = no_key<T>();
   const uint32_t last_leaf = (slot.span.end - 1) / kWarp;
-  for (uint32_t first = slot.span.begin / kWarp + warp % kShares<D>; first <= last_leaf; first += kWarp * kShares<D>) {
+  for (uint32_t first = slot.span.begin / kWarp + warp % kShares<D>; first <= last_leaf;
+       first += kWarp * kShares<D>) {
     const uint32_t leaf = first + lane() * kShares<D>;
     const Key<T> least = leaf <= last_leaf ? rounds.leaf_keys[leaf] : no_key<T>();
     for (uint32_t pending = ballot(least < worst); pending; pending &= ballot(least < worst)) {
       Key<T> keys[kAtOnce];
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        const uint32_t position = (first + (__ffs(pending) - 1) * kShares<D>) * kWarp + lane();
+        const uint32_t position = (first + (__ffs(pending) - 1) * kShares<D>)*kWarp + lane();
         keys[n] = pending && slot.span.holds(position) ? rounds.keys[position] : no_key<T>();
         pending &= pending - 1;
       }
@@ -136,11 +149,12 @@ __global__ void __launch_bounds__(kSharesPerBlock* kWarp) nominate_kernel(const 
 }
 
 template <int D>
-inline constexpr int kNomineeThreads = kShares<D>* kWarp / kHeld;
+inline constexpr int kNomineeThreads = kShares<D> * kWarp / kHeld;
 
 // A block for each slot. If there is an `unfinished`, it is set where more rounds are needed.
 template <class T, int D>
-__global__ void __launch_bounds__(kNomineeThreads<D>) pick_nominees_kernel(const __grid_constant__ Rounds<T> rounds, int* unfinished) {
+__global__ void __launch_bounds__(kNomineeThreads<D>)
+    pick_nominees_kernel(const __grid_constant__ Rounds<T> rounds, int* unfinished) {
   const Slot slot = rounds.slots[blockIdx.x];
   if (slot.picked == slot.quota) return;
   const Key<T>* nominees = rounds.nominees + int64_t{blockIdx.x} * kShares<D> * kWarp;
@@ -149,11 +163,15 @@ __global__ void __launch_bounds__(kNomineeThreads<D>) pick_nominees_kernel(const
   for (int n = 0; n < kHeld; ++n) {
     const Key<T> key = nominees[n * kNomineeThreads<D> + threadIdx.x];
     contenders.claims[n] = Claim<T>::of(key);
-    contenders.sites[n] = Site<T, D>::load(rounds.given, key.index() == kNoIndex ? slot.span.begin : key.index() & ~kNonFinite);
+    contenders.sites[n] = Site<T, D>::load(
+        rounds.given, key.index() == kNoIndex ? slot.span.begin : key.index() & ~kNonFinite);
   }
-  const Key<T> last = warp_min(lane() < kShares<D> ? nominees[lane() * kWarp + kWarp - 1] : no_key<T>());
+  const Key<T> last =
+      warp_min(lane() < kShares<D> ? nominees[lane() * kWarp + kWarp - 1] : no_key<T>());
   __syncthreads();  // every thread has read the slot
-  const uint32_t picked = slot.picked + contenders.pick(rounds.given, slot.picked == 0 ? slot.start : kNoIndex, last, slot.quota - slot.picked, slot.picks + slot.picked);
+  const uint32_t picked =
+      slot.picked + contenders.pick(rounds.given, slot.picked == 0 ? slot.start : kNoIndex, last,
+                                    slot.quota - slot.picked, slot.picks + slot.picked);
   if (threadIdx.x > 0) return;
   rounds.slots[blockIdx.x].applied = slot.picked;
   rounds.slots[blockIdx.x].picked = picked;

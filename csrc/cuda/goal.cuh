@@ -1,8 +1,8 @@
 // A goal tells a list what to collect: which boxes and points to take, and by which key.
 //
 //   wants(least, worst)      whether a box may hold a key that beats the list's worst
-//   sift(space, j, take)     for a lane's list: calls `take(key)` for candidates among kPairStep pairs
-//   reach(), tighten(worst)  for a lane's list: the largest sum that it takes, and its update
+//   sift(space, j, take)     for a lane's list: calls `take(key)` for candidates among kPairStep
+//   pairs reach(), tighten(worst)  for a lane's list: the largest sum that it takes, and its update
 //   holds(pair, worst)       for a warp's list: whether a pair whose key beats the worst is taken
 #pragma once
 
@@ -19,7 +19,9 @@ struct Nearest {
 
   __device__ __forceinline__ Key<T> key(Pair<T> pair) const { return {pair.distance, pair.id}; }
   __device__ __forceinline__ bool wants(Key<T> least, Key<T> worst) const { return least < worst; }
-  __device__ __forceinline__ bool holds(Pair<T> pair, Key<T> worst) const { return pair.distance <= worst.distance(); }
+  __device__ __forceinline__ bool holds(Pair<T> pair, Key<T> worst) const {
+    return pair.distance <= worst.distance();
+  }
   __device__ __forceinline__ T reach() const { return limit; }
   __device__ __forceinline__ T reach(Key<T> worst) const { return worst.distance(); }
   __device__ __forceinline__ void tighten(Key<T> worst) { limit = worst.distance(); }
@@ -48,9 +50,14 @@ struct Within {
   Ball<T> ball;
   uint32_t last = kNoIndex;  // only lower indices are of use
 
-  static __device__ __forceinline__ Within of(const Search& search, const Reach& reach, const Space& space, uint32_t position, int64_t example, uint32_t row) {
+  static __device__ __forceinline__ Within of(const Search& search, const Reach& reach,
+                                              const Space& space, uint32_t position,
+                                              int64_t example, uint32_t row) {
     const bool asking = row != kNoIndex && space.query_is_finite();
-    return {search, reach, position, asking ? Ball<T>::template of<Space::kMayBePeriodic>(search, reach, row, example, space.query()) : Ball<T>::empty()};
+    return {search, reach, position,
+            asking ? Ball<T>::template of<Space::kMayBePeriodic>(search, reach, row, example,
+                                                                 space.query())
+                   : Ball<T>::empty()};
   }
 
   __device__ __forceinline__ Within only_if(bool active) const {
@@ -58,7 +65,8 @@ struct Within {
   }
 
   __device__ __forceinline__ Key<ByIndex> key(Pair<T> pair) const { return {pair.id}; }
-  __device__ __forceinline__ bool wants(Key<T> least, Key<ByIndex> worst = no_key<ByIndex>()) const {
+  __device__ __forceinline__ bool wants(Key<T> least,
+                                        Key<ByIndex> worst = no_key<ByIndex>()) const {
     return least.distance() <= ball.outer && least.index() < worst.index();
   }
   __device__ __forceinline__ bool holds(Pair<T> pair, Key<ByIndex> = {}) const {
@@ -93,8 +101,9 @@ struct Within {
 
   // This is rare, so it looks its query up again to save registers.
   __device__ __forceinline__ bool settle(Pair<T> pair) const {
-    return Ball<T>::template settle<Space::kMayBePeriodic>(search, extent, Centre::of(extent, search.y.id(position)),
-                                                           search.y.example_at(position), {pair.distance, pair.id});
+    return Ball<T>::template settle<Space::kMayBePeriodic>(
+        search, extent, Centre::of(extent, search.y.id(position)), search.y.example_at(position),
+        {pair.distance, pair.id});
   }
 };
 

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kWarp, least_warps(Space::kLean, Slots))
 
   const Row row = own.mine ? output.row(search, query) : Row{};
   lists.drain(search.k, [&](int owner, uint32_t slot, const Key<T>& key) {
-    const Row theirs{from_lane(row.begin, owner), from_lane(row.length, owner), from_lane(row.query, owner)};
+    const Row theirs{from_lane(row.begin, owner), from_lane(row.length, owner),
+                     from_lane(row.query, owner)};
     const uint32_t rank = search.k - 1 - slot;  // wraps around for the unused slots
     if (rank < theirs.length) output.write(search, theirs, rank, key);
   });
@@ -59,9 +60,10 @@ __global__ void __launch_bounds__(kWarp)
   const Span span = search.x.span_of(search.y.example_at(position));
   Space space(search, tree, position, space_memory);
   const bool finite = space.query_is_finite();
-  collect_warp<T, PerLane>(space, span, Nearest<T>{}, finite, row.length, finite && search.self == Self::kFirst,
-                           search.excluded(row.query), list_memory,
-                           [&](uint32_t rank, Key<T> key) { output.write(search, row, rank, key); });
+  collect_warp<T, PerLane>(
+      space, span, Nearest<T>{}, finite, row.length, finite && search.self == Self::kFirst,
+      search.excluded(row.query), list_memory,
+      [&](uint32_t rank, Key<T> key) { output.write(search, row, rank, key); });
 }
 
 }  // namespace pyg_knn

@@ -93,7 +93,8 @@ template <class Space, class Lists, class Goal>
 __device__ __forceinline__ void collect_lanes(Space& space, Lists& lists, Goal goal, bool active) {
   auto reach = warp_max_distance(goal.reach());
   for (;;) {
-    const Span tile = space.next([&](auto least) { return active && goal.wants(least, lists.worst()); }, reach);
+    const Span tile =
+        space.next([&](auto least) { return active && goal.wants(least, lists.worst()); }, reach);
     if (tile.size() == 0) return;
     const int count = space.share(tile, reach);
     for (int j = 0; j < count; j += kPairStep) {
@@ -102,7 +103,8 @@ __device__ __forceinline__ void collect_lanes(Space& space, Lists& lists, Goal g
       lists.merge();
       if (active) goal.tighten(lists.worst());
       if constexpr (Goal::kByIndex) {
-        if (space.in_index_order() && !any_lane(active && lists.worst().index() == kNoIndex)) return;
+        if (space.in_index_order() && !any_lane(active && lists.worst().index() == kNoIndex))
+          return;
       } else {
         reach = warp_max_distance(goal.reach());
       }

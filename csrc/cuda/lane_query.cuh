@@ -1,5 +1,5 @@
-// A query for each lane, in blocks of one warp. The 32 queries are close together, so they share one
-// traversal and each point is loaded once for all of them.
+// A query for each lane, in blocks of one warp. The 32 queries are close together, so they share
+// one traversal and each point is loaded once for all of them.
 #pragma once
 
 #include "cuda/tree.cuh"
@@ -27,7 +27,8 @@ struct LaneQuery {
     const bool spare = window >= 0;
     uint32_t place = global_thread();
     if (spare) {
-      const uint32_t begin = search.y.span_of(search.y.example_at((window + 1) * kWindow - 1)).begin;
+      const uint32_t begin =
+          search.y.span_of(search.y.example_at((window + 1) * kWindow - 1)).begin;
       if (begin / kWindow != window) return {};
       place = begin / kWarp * kWarp + lane();
     }
@@ -44,7 +45,8 @@ struct LaneQuery {
   template <class Space, class Body>
   __device__ __forceinline__ void each_example(Space& space, bool asking, Body body) const {
     for (bool pending = mine && asking && points.size() > 0; any_lane(pending);) {
-      const Span span{warp_min(pending ? points.begin : kNoIndex), warp_min(pending ? points.end : kNoIndex)};
+      const Span span{warp_min(pending ? points.begin : kNoIndex),
+                      warp_min(pending ? points.end : kNoIndex)};
       const bool active = pending && points.begin == span.begin;
       pending &= !active;
       space.template start<true>(span, active);

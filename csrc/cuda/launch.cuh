@@ -24,7 +24,9 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Stream s
   check(cudaGetLastError());
 }
 
-inline void wait_for(Stream stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
+inline void wait_for(Stream stream) {
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+}
 
 // Where kernels find pinned memory.
 template <class T>

@@ -24,7 +24,8 @@ inline Path choose_path(const Search& search, uint32_t queries, uint64_t pairs, 
   constexpr uint32_t kLanesToShareScan = 3;
 
   const uint32_t points = search.x.size;
-  const Path scan{false, fits_lanes && queries >= greater(kQueriesToShareScan, search.y.size / kLanesToShareScan)};
+  const Path scan{false, fits_lanes && queries >= greater(kQueriesToShareScan,
+                                                          search.y.size / kLanesToShareScan)};
   const Path walk{true, queries >= greater(kQueriesToShareWalk, points / kPointsToShareWalk)};
   const ScanCost cost = scan.shared ? shared_scan : own_scan;
   const double scanning = greater(largest * cost.per_point, pairs * cost.per_pair);

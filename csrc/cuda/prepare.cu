@@ -15,7 +15,9 @@ constexpr int kThreads = 256;
 template <class Subject>
 constexpr int kSurveyThreads = std::is_same_v<Subject, Tiling> ? 512 : 1024;
 
-int64_t work_in(const Search& search) { return int64_t{greater(search.x.size, search.y.size)} * (search.dim / 4 + 1); }
+int64_t work_in(const Search& search) {
+  return int64_t{greater(search.x.size, search.y.size)} * (search.dim / 4 + 1);
+}
 int64_t work_in(const Tiling& tiling) { return tiling.atoms.size; }
 int64_t work_in(const Sampling& sampling) { return sampling.cloud.size; }
 
@@ -58,7 +60,8 @@ __global__ void images_kernel(Tiling tiling, TilingOutput output, uint32_t image
   const uint32_t position = equal_range(tiling.offsets, tiling.atoms.size + 1, slot).end - 1;
   const int64_t example = tiling.atoms.example_at(position);
   const Cell cell = Cell::of<T>(tiling.cells, example);
-  const ImageBox box = Fractions(cell).images_of(Vec3::load<T>(tiling.atoms.points, position), tiling.halo_at(position));
+  const ImageBox box = Fractions(cell).images_of(Vec3::load<T>(tiling.atoms.points, position),
+                                                 tiling.halo_at(position));
   output.write<T>(tiling, cell, box, position, example, slot - tiling.offsets[position]);
 }
 
@@ -83,15 +86,17 @@ std::string cuda_version() {
 std::vector<int> cuda_architectures() { return {__CUDA_ARCH_LIST__}; }
 
 template <class Subject>
-std::optional<Survey> survey(const Subject& subject, int64_t last_example, void* mailbox, Stream stream) {
+std::optional<Survey> survey(const Subject& subject, int64_t last_example, void* mailbox,
+                             Stream stream) {
   Subject surveyed = subject;
   if constexpr (std::is_same_v<Subject, Search>) {
     if (!mailbox) surveyed.dim = 0;  // nobody would hear of non-finite coordinates
   }
-  const int blocks = lesser<int64_t>(work_in(surveyed) / kSurveyThreads<Subject> + 1, kMailboxSlots);
+  const int blocks =
+      lesser<int64_t>(work_in(surveyed) / kSurveyThreads<Subject> + 1, kMailboxSlots);
   with_scalar(subject.is_double, [&](auto scalar) {
-    launch(survey_kernel<decltype(scalar), Subject>, blocks, kSurveyThreads<Subject>, stream, surveyed, last_example,
-           mailbox ? on_device(static_cast<Survey*>(mailbox)) : nullptr);
+    launch(survey_kernel<decltype(scalar), Subject>, blocks, kSurveyThreads<Subject>, stream,
+           surveyed, last_example, mailbox ? on_device(static_cast<Survey*>(mailbox)) : nullptr);
   });
   if (!mailbox) return std::nullopt;
   wait_for(stream);
@@ -103,9 +108,11 @@ template std::optional<Survey> survey(const Search&, int64_t, void*, Stream);
 template std::optional<Survey> survey(const Tiling&, int64_t, void*, Stream);
 template std::optional<Survey> survey(const Sampling&, int64_t, void*, Stream);
 
-void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images, Stream stream) {
+void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images,
+                  Stream stream) {
   with_scalar(tiling.is_double, [&](auto scalar) {
-    launch(images_kernel<decltype(scalar)>, ceil_div(images, kThreads), kThreads, stream, tiling, output, images);
+    launch(images_kernel<decltype(scalar)>, ceil_div(images, kThreads), kThreads, stream, tiling,
+           output, images);
   });
 }
 

@@ -1,5 +1,5 @@
-// The radius search on CUDA: one traversal counts the rows, a prefix sum lays them out, and a second
-// traversal writes them into place.
+// The radius search on CUDA: one traversal counts the rows, a prefix sum lays them out, and a
+// second traversal writes them into place.
 #include "cuda/radius.cuh"
 
 #include <cub/device/device_scan.cuh>
@@ -11,8 +11,13 @@ namespace {
 
 class CudaRadiusSearch : public RadiusSearch {
  public:
-  CudaRadiusSearch(const Search& search, const Reach& reach, uint64_t pairs, Path path, Stream stream)
-      : RadiusSearch(search, reach), pairs_(pairs), path_(path), stream_(static_cast<cudaStream_t>(stream)), ordered_(search) {
+  CudaRadiusSearch(const Search& search, const Reach& reach, uint64_t pairs, Path path,
+                   Stream stream)
+      : RadiusSearch(search, reach),
+        pairs_(pairs),
+        path_(path),
+        stream_(static_cast<cudaStream_t>(stream)),
+        ordered_(search) {
     check(sum_lengths(nullptr));
     tree_bytes_ = path.tree ? tree_scratch_bytes(search) : 0;
     scratch_bytes_ = lay_out(nullptr);
@@ -26,10 +31,12 @@ class CudaRadiusSearch : public RadiusSearch {
   }
 
   Tally count(uint64_t most_edges, void* mailbox) override {
-    const size_t bytes = reinterpret_cast<char*>(row_ptr_ + 1 + reach_.rows) - reinterpret_cast<char*>(tally_);
+    const size_t bytes =
+        reinterpret_cast<char*>(row_ptr_ + 1 + reach_.rows) - reinterpret_cast<char*>(tally_);
     check(cudaMemsetAsync(tally_, 0, bytes, stream_));
     with_space(search_, [&](auto scalar, auto width) {
-      RadiusKernels<decltype(scalar), width()>::count({ordered_, tree_, reach_}, {row_ptr_ + 1, tally_, most_edges}, path_.shared, stream_);
+      RadiusKernels<decltype(scalar), width()>::count(
+          {ordered_, tree_, reach_}, {row_ptr_ + 1, tally_, most_edges}, path_.shared, stream_);
     });
     check(cudaMemcpyAsync(mailbox, tally_, sizeof(Tally), cudaMemcpyDeviceToHost, stream_));
     wait_for(stream_);
@@ -42,8 +49,10 @@ class CudaRadiusSearch : public RadiusSearch {
     const uint32_t widest = table.value_or(counted_.widest);
     // A tree gives a long row in several passes, each over all of it. A scan meets it in order.
     const double passes = widest / kRowPerPass;
-    const bool rescans = passes >= kLeastPassesToScan && counted_.edges * passes * kPairsPerEdge > pairs_;
-    RadiusTask task = rescans ? RadiusTask{search_, {}, reach_} : RadiusTask{ordered_, tree_, reach_};
+    const bool rescans =
+        passes >= kLeastPassesToScan && counted_.edges * passes * kPairsPerEdge > pairs_;
+    RadiusTask task =
+        rescans ? RadiusTask{search_, {}, reach_} : RadiusTask{ordered_, tree_, reach_};
     task.search.k = widest;
     with_space(search_, [&](auto scalar, auto width) {
       RadiusKernels<decltype(scalar), width()>::write(task, output, widest, path_.shared, stream_);
@@ -65,7 +74,8 @@ class CudaRadiusSearch : public RadiusSearch {
 
   cudaError_t sum_lengths(void* scratch) {
     int64_t* const lengths = scratch ? row_ptr_ + 1 : nullptr;
-    return cub::DeviceScan::InclusiveSum(scratch, sum_bytes_, lengths, lengths, int(reach_.rows), stream_);
+    return cub::DeviceScan::InclusiveSum(scratch, sum_bytes_, lengths, lengths, int(reach_.rows),
+                                         stream_);
   }
 
   const uint64_t pairs_;
@@ -82,8 +92,9 @@ class CudaRadiusSearch : public RadiusSearch {
 
 }  // namespace
 
-std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& reach, uint64_t pairs,
-                                            uint32_t largest, std::optional<Path> path, Stream stream) {
+std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& reach,
+                                            uint64_t pairs, uint32_t largest,
+                                            std::optional<Path> path, Stream stream) {
   constexpr ScanCost kSharedScan{45, 0.0011}, kOwnScan{24, 0.004};  // for both passes
   const Path chosen = choose_path(search, reach.rows, pairs, largest, true, kSharedScan, kOwnScan);
   return std::make_unique<CudaRadiusSearch>(search, reach, pairs, path.value_or(chosen), stream);

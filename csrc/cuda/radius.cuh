@@ -23,8 +23,10 @@ struct Counting {
 // Defined in cuda/radius_kernels.cuh.
 template <class T, int D>
 struct RadiusKernels {
-  static void count(const RadiusTask& task, const Counting& counting, bool share_traversal, Stream stream);
-  static void write(const RadiusTask& task, const RadiusOutput& output, uint32_t widest, bool share_traversal, Stream stream);
+  static void count(const RadiusTask& task, const Counting& counting, bool share_traversal,
+                    Stream stream);
+  static void write(const RadiusTask& task, const RadiusOutput& output, uint32_t widest,
+                    bool share_traversal, Stream stream);
 };
 
 }  // namespace pyg_knn

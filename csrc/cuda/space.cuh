@@ -52,7 +52,9 @@ class Space {
         walk_(tree, cosine_, shared.walk) {}
 
   __device__ __forceinline__ bool query_is_finite() const { return query_.finite(); }
-  __device__ __forceinline__ Vec3 query() const { return {{query_.at[0], query_.at[1], query_.at[2]}}; }
+  __device__ __forceinline__ Vec3 query() const {
+    return {{query_.at[0], query_.at[1], query_.at[2]}};
+  }
   __device__ __forceinline__ bool in_index_order() const { return !has_tree_; }
 
   // Starts on the points of `span`, for the lanes that are `active`.
@@ -159,7 +161,9 @@ class Space<T, 0> {
   }
 
   template <class Wants>
-  __device__ __forceinline__ Span next(Wants, T) { return scan_.next(); }
+  __device__ __forceinline__ Span next(Wants, T) {
+    return scan_.next();
+  }
 
   __device__ __forceinline__ int share(Span tile, T) {
     T sums[kWarp] = {};

@@ -1,7 +1,7 @@
-// The best keys of a query for each warp: for long rows, and for queries too few or too far apart to share a
-// traversal. The list is spread over the lanes, and candidates wait in shared memory until there is
-// a list's worth of them. A row longer than the list is found in several passes, each of which
-// takes only the keys after the last pass's worst.
+// The best keys of a query for each warp: for long rows, and for queries too few or too far apart
+// to share a traversal. The list is spread over the lanes, and candidates wait in shared memory
+// until there is a list's worth of them. A row longer than the list is found in several passes,
+// each of which takes only the keys after the last pass's worst.
 #pragma once
 
 #include "core/network.h"
@@ -100,8 +100,8 @@ class WarpList {
   Key<T> keys_[PerLane];
 };
 
-// Finds the `length` best keys of the warp's query, and calls `write(rank, key)` for each. The first
-// `reserved` ranks are left to least_key.
+// Finds the `length` best keys of the warp's query, and calls `write(rank, key)` for each. The
+// first `reserved` ranks are left to least_key.
 template <class T, int PerLane, class Space, class Goal, class Write>
 __device__ __forceinline__ void collect_warp(Space& space, Span span, const Goal& goal, bool active,
                                              uint32_t length, uint32_t reserved, uint32_t excluded,
@@ -115,12 +115,14 @@ __device__ __forceinline__ void collect_warp(Space& space, Span span, const Goal
     bool more = active && found < no_key<T>();
     if (more) space.template start<false>(span, true);
     while (more) {
-      const Span tile = space.next([&](auto least) { return goal.wants(least, worst); }, goal.reach(worst));
+      const Span tile =
+          space.next([&](auto least) { return goal.wants(least, worst); }, goal.reach(worst));
       more = tile.size() > 0;
       if (more) {
         const auto pair = space.own_pair(tile);
         const Key<T> key = goal.key(pair);
-        list.add(key, key < worst && pair.id != excluded && (first == 0 || found < key) && goal.holds(pair, worst));
+        list.add(key, key < worst && pair.id != excluded && (first == 0 || found < key) &&
+                          goal.holds(pair, worst));
       }
       if (list.waiting() >= (more ? List::kSlots : 1)) {
         list.merge();

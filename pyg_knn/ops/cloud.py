@@ -85,7 +85,9 @@ class Cloud:
         if self.batch is None:
             examples = 1 if self.ptr is None else self.ptr.numel() - 1
             if rows != examples:
-                raise ValueError(f"'{name}' is for {rows} examples, but the points are in {examples}")
+                raise ValueError(
+                    f"'{name}' is for {rows} examples, but the points are in {examples}"
+                )
         if self.limit is None or rows < self.limit[0]:
             self.limit = (rows, name)
 

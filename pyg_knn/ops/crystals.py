@@ -77,7 +77,13 @@ class Crystals:
         self.pbc = None if pbc is None else dense(pbc, torch.bool, self.device)
         self.axes = periodic * (2**dim - 1)
         pbc_varies = pbc is not None and pbc.shape[0] > 1
-        self.cells = (address(self.cell), address(self.pbc), self.axes, cell.shape[0] > 1, pbc_varies)
+        self.cells = (
+            address(self.cell),
+            address(self.pbc),
+            self.axes,
+            cell.shape[0] > 1,
+            pbc_varies,
+        )
 
     def tiling(self, cause: str, halo: float, halos: Tensor | None = None) -> Tiling:
         """Checks the input. `halos` has one for each position; errors blame their size on `cause`."""
@@ -107,7 +113,12 @@ class Crystals:
         if survey.largest < self.atoms.size or self.cells[3] or self.cells[4]:
             batch = memory.allocate((count,), torch.int64, device, count, noun)
         self.backend.kernels.write_images(
-            tiling.fields, address(points), address(records), address(batch), count, self.backend.stream()
+            tiling.fields,
+            address(points),
+            address(records),
+            address(batch),
+            count,
+            self.backend.stream(),
         )
         pairs = min(survey.pairs * count // max(self.atoms.size, 1), 2**63)
         largest = min(survey.largest * survey.widest, count)
@@ -120,7 +131,9 @@ class Crystals:
         )
         pbc = self.pbc
         if pbc is None:
-            pbc = torch.tensor([[self.axes >> axis & 1 for axis in range(3)]], device=self.device) > 0
+            pbc = (
+                torch.tensor([[self.axes >> axis & 1 for axis in range(3)]], device=self.device) > 0
+            )
         pbc, cell = (values[numbers.clamp_max(len(values) - 1)] for values in (pbc, self.cell))
         return Examples(of_position, sizes, pbc, cell.double().where(pbc[:, :, None], 0))
 

@@ -97,7 +97,9 @@ def _fps_kernel(
         if count is not None:
             checks.check_index(name, each.reshape(-1))
         if each.numel() == 1:
-            ratio, count, each = (float(each), None, None) if count is None else (0, int(each), None)
+            ratio, count, each = (
+                (float(each), None, None) if count is None else (0, int(each), None)
+            )
         else:
             cloud.limit_examples(name, each)
             each = dense(each, torch.float32 if count is None else torch.int64, device)

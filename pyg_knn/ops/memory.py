@@ -27,7 +27,11 @@ def too_many(count: int, device: torch.device, noun: str = "edges") -> torch.Out
 
 
 def allocate(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, count: int, noun: str = "edges"
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    count: int,
+    noun: str = "edges",
 ) -> Tensor:
     try:
         return torch.empty(shape, dtype=dtype, device=device)

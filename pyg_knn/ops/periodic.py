@@ -109,12 +109,17 @@ def edge_vectors(
     vectors = cells.stacked_cells(cell, dim).to(rows.device, rows.dtype)
     if vectors.size(0) != 1:
         if batch is None or as_tensor("batch", batch).shape != rows.shape[:1]:
-            raise ValueError(f"'cell' holds {len(vectors)} cells, so each row of 'pos' needs a 'batch'")
+            raise ValueError(
+                f"'cell' holds {len(vectors)} cells, so each row of 'pos' needs a 'batch'"
+            )
         # By way of the atoms, so that the backward pass does not add every edge into a few cells.
         vectors = vectors.index_select(0, batch.long()).index_select(0, target)
     # A matrix product would lose digits to autocast and TF32, and spread an open axis's NaN.
     steps = shift.to(rows.dtype)[:, :, None]
-    terms = [(step * vector).where(step != 0, 0) for step, vector in zip(steps.unbind(1), vectors.unbind(1), strict=True)]
+    terms = [
+        (step * vector).where(step != 0, 0)
+        for step, vector in zip(steps.unbind(1), vectors.unbind(1), strict=True)
+    ]
     return rows.index_select(0, source) - rows.index_select(0, target) + sum(terms[1:], terms[0])
 
 
@@ -144,7 +149,9 @@ def _define(name: str, arguments: str, run: Callable[..., Any]) -> Callable[...,
     def kernel(backend: Backend, *values: Any) -> tuple[Tensor, Tensor]:
         crystals = Crystals(backend, *values[:7])
         edges, shift = run(PeriodicSearch(crystals, *values[7:9]), *values[9:])
-        return edges, shift if crystals.dim == 3 else shift[:, : crystals.dim].clone(memory_format=torch.contiguous_format)
+        return edges, shift if crystals.dim == 3 else shift[:, : crystals.dim].clone(
+            memory_format=torch.contiguous_format
+        )
 
     def fake(pos: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         count, dtype = dynamic_size(), cells.working_dtype(pos, cell)

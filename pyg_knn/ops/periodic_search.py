@@ -64,7 +64,9 @@ class PeriodicSearch:
                 sums.masked_fill_((index == own) & ~shift.any(2), -1)
             sums, order = sums.sort(stable=True)
             last = sums[:, k - 1] if k <= sums.size(1) else sums.new_full([len(sums)], torch.inf)
-            reach = (last if ids is None else last[ids]).double().where(waits, 0).clamp_min(0).sqrt()
+            reach = (
+                (last if ids is None else last[ids]).double().where(waits, 0).clamp_min(0).sqrt()
+            )
             needed = halos.scatter_reduce(0, examples.of_position, reach, "amax")
             if needed.equal(halos):
                 return self._edges_of(index, shift, order[:, :k])

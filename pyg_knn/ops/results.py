@@ -16,7 +16,9 @@ from pyg_knn.ops.library import LIBRARY, define, dynamic_size
 PAIR = "Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y, Tensor? ptr_x, Tensor? ptr_y"
 
 
-def pair_arguments(x: Any, y: Any, batch_x: Any, batch_y: Any, ptr_x: Any, ptr_y: Any) -> tuple[Any, ...]:
+def pair_arguments(
+    x: Any, y: Any, batch_x: Any, batch_y: Any, ptr_x: Any, ptr_y: Any
+) -> tuple[Any, ...]:
     return (
         checks.as_tensor("x", x),
         checks.as_tensor("y", y),

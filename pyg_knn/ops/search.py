@@ -83,7 +83,16 @@ class Search:
     def fields(self, k: int) -> tuple[Any, ...]:
         x = self.points.fields()
         y = x if self.queries is self.points else self.queries.fields()
-        return x, y, self.points.dim, self.dtype == torch.float64, self.cosine, self.own, k, address(self.radii)
+        return (
+            x,
+            y,
+            self.points.dim,
+            self.dtype == torch.float64,
+            self.cosine,
+            self.own,
+            k,
+            address(self.radii),
+        )
 
     def upper_bounds(self) -> Survey:
         size, count = self.points.size, self.queries.size
@@ -97,7 +106,9 @@ class Search:
         survey = None
         if wait or self.radii is not None or self.points.is_ragged or self.queries.is_ragged:
             survey = run_survey(
-                lambda last: backend.kernels.survey_search(self.fields(k), last, mailbox, self.stream),
+                lambda last: backend.kernels.survey_search(
+                    self.fields(k), last, mailbox, self.stream
+                ),
                 self.clouds,
                 self.batch_size,
             )

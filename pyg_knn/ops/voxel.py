@@ -78,7 +78,12 @@ def check_voxel_size(size: Tensor) -> None:
 
 
 def _voxel_grid_kernel(
-    _: Backend, pos: Tensor, batch: Tensor | None, size: Tensor, start: Tensor | None, end: Tensor | None
+    _: Backend,
+    pos: Tensor,
+    batch: Tensor | None,
+    size: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
 ) -> Tensor:
     dtype = checks.check_points("pos", pos)
     cloud = Cloud("pos", "", pos, batch, None, dtype)
