@@ -40,22 +40,19 @@ struct Schedule {
   explicit Schedule(const Search& search) : Schedule(search.x, search.y, search.dim) {}
 };
 
-// Calls `body(leaf, collector)` for each leaf of queries. A lone thread reuses `spare`.
-template <class Node, class Collector, class Body>
-void share_leaves(const std::vector<const Node*>& leaves, int threads, Collector& spare,
-                  Body body) {
+// Calls `body(i, collector)` for each of `count` leaves of queries. A lone thread reuses `spare`.
+template <class Collector, class Body>
+void share_leaves(int64_t count, int threads, Collector& spare, Body body) {
   constexpr int64_t kLeavesPerTask = 16;
-  const int64_t count = leaves.size();
   if (threads == 1) {
-    for (const Node* leaf : leaves) body(*leaf, spare);
+    for (int64_t i = 0; i < count; ++i) body(i, spare);
     return;
   }
   const int64_t step = lesser(kLeavesPerTask, count / (4 * threads) + 1);
   run_workers(ceil_div(count, step), threads, [&](Tasks& tasks) {
     Collector own;
     tasks.each([&](int64_t task) {
-      for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i)
-        body(*leaves[i], own);
+      for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) body(i, own);
     });
   });
 }

@@ -22,8 +22,8 @@ class Searcher {
     leaves_.clear();
     Tree<T, D>::list_leaves(queries().root(), leaves_);
 
-    share_leaves(leaves_, threads, lists_,
-                 [&](const Node& leaf, NearestLists<T>& lists) { search_leaf(leaf, lists); });
+    share_leaves(leaves_.size(), threads, lists_,
+                 [&](int64_t i, NearestLists<T>& lists) { search_leaf(*leaves_[i], lists); });
   }
 
  private:

@@ -18,6 +18,23 @@ inline void prefer_huge_pages(const void* start, size_t bytes) {
 #endif
 }
 
+// GCC drops a function or a loop that does nothing but prefetch, unless it has the empty statement.
+PYG_KNN_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
+// Asks for the start of a range that is about to be written. The hardware takes it from there.
+template <class V>
+PYG_KNN_INLINE void prefetch(const V* begin, size_t count) {
+  constexpr size_t kLine = 64, kMostBytes = 1024;
+  const auto address = reinterpret_cast<uintptr_t>(begin);
+  const uintptr_t end = address + lesser(count * sizeof(V), kMostBytes);
+  for (uintptr_t line = address / kLine * kLine; line < end; line += kLine) {
+    prefetch(reinterpret_cast<void*>(line));
+  }
+}
+
 // Returns the number of slots.
 template <class T>
 size_t prefer_huge_pages(const Output& output, const Search& search, uint32_t rows) {

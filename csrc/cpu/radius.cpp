@@ -1,5 +1,7 @@
-// The radius search on the CPU: one walk counts the rows, and a second writes them into place.
+// The radius search on the CPU: one walk counts the rows, and a second pass writes them into place.
+// That one follows the first's trail where there is one, and otherwise walks again.
 #include "cpu/examples.h"
+#include "cpu/radius_counts.h"
 #include "cpu/radius_rows.h"
 #include "cpu/walk.h"
 
@@ -8,6 +10,9 @@ namespace {
 
 // Smaller examples are cheap to build twice, and their trees would be mostly overhead to keep.
 constexpr uint32_t kLeastKept = 256;
+// For each query. It is enough for about 50 neighbours, and leaves all scratch under 100 bytes.
+constexpr size_t kTrailWords = 11;
+constexpr int64_t kCentresPerTask = 1 << 18;
 
 template <class T, int D>
 class CpuRadiusSearch : public RadiusSearch {
@@ -15,7 +20,11 @@ class CpuRadiusSearch : public RadiusSearch {
 
   struct Trees {
     Tree<T, D> x, y;
-    std::vector<const Node*> leaves;  // of the queries
+    const bool is_kept;                   // from the count to the write
+    std::vector<const Node*> leaves;      // of the queries
+    std::vector<const uint32_t*> trails;  // of each leaf, or null
+
+    Trees(int dim, bool is_kept) : x(dim), y(dim), is_kept(is_kept) {}
   };
 
  public:
@@ -30,15 +39,23 @@ class CpuRadiusSearch : public RadiusSearch {
 
   Tally count(uint64_t most_edges, void*) override {
     row_ptr_.assign(size_t{reach_.rows} + 1, 0);
+    trails_.emplace(kTrailWords * size_t{search_.y.size} + kLeaf * kLeaf);
+    farthest_in_trails_ = reach_.farthest;
     std::atomic<uint64_t> edges{0};
+    const auto clear_trails = [](Trees& trees) {
+      trees.trails.assign(trees.leaves.size(), nullptr);
+    };
     each_leaf<RowCounts<T>>(
-        [](const Trees&) {},
-        [&](const Trees& trees, int64_t example, const Node& leaf, RowCounts<T>& counts) {
+        clear_trails, [&](Trees& trees, int64_t example, int64_t index, RowCounts<T>& counts) {
           if (edges.load(std::memory_order_relaxed) > most_edges) return;
-          const uint32_t asking = counts.aim(search_, reach_, example, queries(trees), leaf);
+          const Node& leaf = *trees.leaves[index];
+          const uint32_t asking = counts.find_centres(reach_, queries(trees).ids(leaf), leaf.size);
           if (!asking) return;
+          for_each_bit(asking, [&](int i) { prefetch(&row_ptr_[counts.centre(i).query + 1]); });
+          counts.aim(search_, reach_, example, queries(trees).coordinates(leaf), leaf.size, asking);
           counts.reset(search_.k);
           Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
+          if (trees.is_kept) trees.trails[index] = counts.keep_trail(*trails_);
           uint64_t found = 0;
           for_each_bit(asking, [&](int i) {
             found += row_ptr_[counts.centre(i).query + 1] = counts.length(i);
@@ -55,16 +72,29 @@ class CpuRadiusSearch : public RadiusSearch {
     search_.k = width.value_or(search_.k);
     const size_t slots = prefer_huge_pages<T>(output, search_, reach_.rows);
     prefer_huge_pages(output.shifts, 3 * slots * sizeof(T));
+    if (output.centres && cuts_space_) write_centres(std::exchange(output.centres, nullptr));
+    const bool has_trails = trails_ && farthest_in_trails_ == reach_.farthest;
     const auto pad_non_finite = [&](const Trees& trees) {
-      for (uint32_t id : queries(trees).non_finite_ids())
+      for (uint32_t id : queries(trees).non_finite_ids()) {
         write_row(output, 0, Centre::of(reach_, id), nullptr, 0);
+      }
     };
-    each_leaf<LowestRows<T>>(pad_non_finite, [&](const Trees& trees, int64_t example,
-                                                 const Node& leaf, LowestRows<T>& rows) {
-      const uint32_t asking = rows.aim(search_, reach_, example, queries(trees), leaf);
+    each_leaf<LowestRows<T>>(pad_non_finite, [&](const Trees& trees, int64_t example, int64_t index,
+                                                 LowestRows<T>& rows) {
+      const Node& leaf = *trees.leaves[index];
+      const uint32_t asking = rows.find_centres(reach_, queries(trees).ids(leaf), leaf.size);
       if (!asking) return;
+      if (!width) for_each_bit(asking, [&](int i) { prefetch(&row_ptr_[rows.centre(i).query]); });
       rows.reset(search_.k, !cuts_space_);
-      Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
+      if (has_trails && trees.is_kept && trees.trails[index]) {
+        follow_trail(trees.trails[index], rows);
+      } else {
+        rows.aim(search_, reach_, example, queries(trees).coordinates(leaf), leaf.size, asking);
+        Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
+      }
+      if (cuts_space_)
+        for_each_bit(
+            asking, [&](int i) { fetch_row(output, rows.centre(i), rows.row(i), rows.length(i)); });
       rows.finish(asking);
       for_each_bit(asking, [&](int i) {
         write_row(output, example, rows.centre(i), rows.row(i), rows.length(i));
@@ -74,6 +104,26 @@ class CpuRadiusSearch : public RadiusSearch {
 
  private:
   const Tree<T, D>& queries(const Trees& trees) const { return search_.same ? trees.x : trees.y; }
+
+  // The rows are written in the tree's order, which is all over the output. This part need not be.
+  void write_centres(int64_t* centres) const {
+    const int64_t rows = reach_.rows, step = ceil_div(rows, row_ptr_.back() / kCentresPerTask + 1);
+    parallel_for(ceil_div(rows, step), schedule_.threads, [&](int64_t task) {
+      for (int64_t row = task * step; row < lesser(rows, (task + 1) * step); ++row) {
+        std::fill(centres + row_ptr_[row], centres + row_ptr_[row + 1], row);
+      }
+    });
+  }
+
+  void fetch_row(const RadiusOutput& output, const Centre& centre, const uint32_t* ids,
+                 uint32_t found) const {
+    for (uint32_t i = 0; reach_.images && i < found; ++i) prefetch(reach_.images + ids[i]);
+    const Row row = output.row(search_, centre.query);
+    prefetch(output.neighbours + row.begin, row.length);
+    if (output.shifts)
+      prefetch(static_cast<T*>(output.shifts) + 3 * row.begin, 3 * size_t{row.length});
+    if (output.distances) prefetch(static_cast<T*>(output.distances) + row.begin, row.length);
+  }
 
   // Takes copies, or every store to the output would force them to be read again.
   void write_row(const RadiusOutput output, int64_t example, const Centre centre,
@@ -92,32 +142,30 @@ class CpuRadiusSearch : public RadiusSearch {
     }
   }
 
+  // Calls `start(trees)` for each example, then `body(trees, example, index, collector)` for each
+  // of its leaves of queries.
   template <class Collector, class Start, class Body>
   void each_leaf(Start start, Body body) {
-    const auto new_trees = [&] {
-      return Trees{Tree<T, D>(search_.dim), Tree<T, D>(search_.dim), {}};
-    };
     const auto run = [&](const Example& example, std::unique_ptr<Trees>& kept, int threads,
                          Trees& spare, Collector& collector) {
       const bool built = kept != nullptr;
       if (!built && (threads > 1 || example.points.size() + example.queries.size() >= kLeastKept ||
                      kept_.size() == 1)) {
-        kept = std::make_unique<Trees>(new_trees());
+        kept = std::make_unique<Trees>(search_.dim, true);
       }
       Trees& trees = kept ? *kept : spare;
       if (!built) build(trees, example, threads);
       start(trees);
-      share_leaves(trees.leaves, threads, collector, [&](const Node& leaf, Collector& own) {
-        body(trees, example.number, leaf, own);
-      });
+      share_leaves(trees.leaves.size(), threads, collector,
+                   [&](int64_t index, Collector& own) { body(trees, example.number, index, own); });
     };
     run_workers(schedule_.small.size(), schedule_.threads, [&](Tasks& tasks) {
-      Trees spare = new_trees();
+      Trees spare(search_.dim, false);
       Collector collector;
       tasks.each([&](int64_t i) { run(schedule_.small[i], kept_[i], 1, spare, collector); });
     });
     DefaultFloatMode mode;
-    Trees spare = new_trees();
+    Trees spare(search_.dim, false);
     Collector collector;
     for (size_t i = 0; i < schedule_.large.size(); ++i) {
       run(schedule_.large[i], kept_[schedule_.small.size() + i], schedule_.threads, spare,
@@ -136,6 +184,8 @@ class CpuRadiusSearch : public RadiusSearch {
   const Schedule schedule_;
   std::vector<std::unique_ptr<Trees>> kept_;  // those of the small examples, then of the large
   std::vector<int64_t> row_ptr_;
+  std::optional<Trails> trails_;
+  const void* farthest_in_trails_ = nullptr;
 };
 
 }  // namespace

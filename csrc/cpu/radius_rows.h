@@ -1,103 +1,13 @@
-// The collectors of a radius search, for up to kLeaf queries: one counts, and one keeps the lowest
-// indices. A row grows by compressing a leaf's indices onto its end, and rows are sorted a group at
-// a time, one to a SIMD lane.
+// The collector that keeps the lowest indices within each of up to kLeaf balls. A row grows by
+// compressing a leaf's indices onto its end, and rows are sorted a group at a time, one to a lane.
 #pragma once
 
 #include <vector>
 
-#include "core/radius.h"
+#include "cpu/balls.h"
 #include "cpu/sort.h"
-#include "cpu/tree.h"
 
 namespace pyg_knn {
-
-// The balls around one leaf of queries.
-template <class T>
-class Balls {
- public:
-  static constexpr bool kNearFirst = false;
-
-  // Returns a bit for each query that has a row.
-  template <int D>
-  uint32_t aim(const Search& search, const Reach& reach, int64_t example, const Tree<T, D>& queries,
-               const typename Tree<T, D>::Node& leaf) {
-    search_ = &search, reach_ = &reach, example_ = example;
-    const T* coordinates = queries.coordinates(leaf);
-    uint32_t asking = banded_ = 0;
-    std::fill_n(outer_, kLeaf, Ball<T>::empty().outer);
-    for (uint32_t i = 0; i < leaf.size; ++i) {
-      centres_[i] = Centre::of(reach, queries.ids(leaf)[i]);
-      if (centres_[i].query == kNoIndex) continue;
-      Vec3 point{};
-      for (int c = 0; c < 3 && reach.images; ++c) point.at[c] = coordinates[c * leaf.size + i];
-      const auto ball = Ball<T>::of(search, reach, centres_[i].query, example, point);
-      sure_[i] = ball.sure, outer_[i] = ball.outer;
-      asking |= 1u << i;
-      banded_ |= uint32_t{ball.has_band()} << i;
-    }
-    return asking;
-  }
-
-  const Centre& centre(int query) const { return centres_[query]; }
-  const T* worst_distances() const { return outer_; }
-
- protected:
-  // Of the `chosen` points of a leaf, which are not past `outer`, those that are inside.
-  PYG_KNN_INLINE uint32_t inside(int query, uint32_t chosen, const T* distances,
-                                 const uint32_t* ids) const {
-    if (!banded_) return chosen;
-    uint32_t unsure = 0;
-#pragma GCC unroll 16
-    for (int first = 0; first < kLeaf; first += kLanes<T>) {
-      unsure |= lanes_at_most(broadcast(sure_[query]), load<Vector<T>>(distances + first)) << first;
-    }
-    return chosen & unsure ? chosen ^ rejects(query, chosen & unsure, distances, ids) : chosen;
-  }
-
- private:
-  __attribute__((noinline)) uint32_t rejects(int query, uint32_t unsure, const T* distances,
-                                             const uint32_t* ids) const {
-    for_each_bit(unsure, [&](int i) {
-      const Key<T> key(distances[i], ids[i]);
-      unsure ^= uint32_t{Ball<T>::settle(*search_, *reach_, centres_[query], example_, key)} << i;
-    });
-    return unsure;
-  }
-
-  const Search* search_;
-  const Reach* reach_;
-  int64_t example_;
-  uint32_t banded_;
-  Centre centres_[kLeaf];
-  T sure_[kLeaf], outer_[kLeaf];
-};
-
-template <class T>
-class RowCounts : public Balls<T> {
- public:
-  void reset(uint32_t cap) {
-    cap_ = cap;
-    full_ = 0;
-    std::fill_n(counts_, kLeaf, 0);
-  }
-
-  uint32_t length(int query) const { return lesser(counts_[query], cap_); }
-
-  PYG_KNN_INLINE uint32_t wanting(uint32_t within, uint32_t, uint32_t) const {
-    return within & ~full_;
-  }
-
-  PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
-    counts_[query] += __builtin_popcount(this->inside(query, chosen, distances, ids));
-    full_ |= uint32_t{counts_[query] >= cap_} << query;
-  }
-
-  void merge_due() {}
-
- private:
-  uint32_t cap_, full_;
-  uint32_t counts_[kLeaf];
-};
 
 template <class T>
 class LowestRows : public Balls<T> {
@@ -139,7 +49,10 @@ class LowestRows : public Balls<T> {
   }
 
   PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
-    chosen = this->inside(query, chosen, distances, ids);
+    append(query, this->inside(query, chosen, distances, ids), ids);
+  }
+
+  PYG_KNN_INLINE void append(int query, uint32_t chosen, const uint32_t* ids) {
     if (limited_) {
       uint32_t lower = 0;
 #pragma GCC unroll 16
@@ -210,19 +123,29 @@ class LowestRows : public Balls<T> {
   void sort_rows(const int* queries, int count) {
     uint32_t longest = 0;
     for (int lane = 0; lane < count; ++lane) longest = greater(longest, lengths_[queries[lane]]);
-    const int64_t slots = round_up(longest, kBlock);
-    sorting_.assign(slots, {kNoIndex - Vector<uint32_t>{}});
-    uint32_t* const flat = reinterpret_cast<uint32_t*>(sorting_.data());
-    for (int lane = 0; lane < count; ++lane) {
-      const uint32_t* from = row(queries[lane]);
-      for (size_t i = 0, end = lengths_[queries[lane]]; i < end; ++i)
-        flat[i * kGroup + lane] = from[i];
+    if (sorting_.size() < pitch_) sorting_.resize(pitch_);
+    Vector<uint32_t> square[kGroup], lengths{}, none = kNoIndex - lengths;
+    uint32_t* starts[kGroup];
+    for (int lane = 0; lane < kGroup; ++lane) {
+      // Spare lanes repeat the last row.
+      const int query = queries[lesser(lane, count - 1)];
+      starts[lane] = row(query), lengths[lane] = lengths_[query];
     }
-    sort_blocks(sorting_.data(), slots);
-    for (int lane = 0; lane < count; ++lane) {
-      uint32_t* to = row(queries[lane]);
-      for (size_t i = 0, end = lesser(lengths_[queries[lane]], cap_); i < end; ++i)
-        to[i] = flat[i * kGroup + lane];
+    for (uint32_t first = 0; first < round_up(longest, kBlock); first += kGroup) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kGroup; ++i) square[i] = load<Vector<uint32_t>>(starts[i] + first);
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kGroup; ++i)
+        sorting_[first + i] = {first + i < lengths ? square[i] : none};
+    }
+    sort_blocks(sorting_.data(), round_up(longest, kBlock));
+    for (uint32_t first = 0; first < lesser(longest, cap_); first += kGroup) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kGroup; ++i) square[i] = sorting_[first + i].lanes;
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kGroup; ++i) store(starts[i] + first, square[i]);
     }
   }
 

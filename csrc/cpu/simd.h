@@ -148,6 +148,38 @@ PYG_KNN_INLINE V greatest_lane(V vector) {
   }
 }
 
+// Lanes past the first vector's are the second's.
+template <uint32_t... Lanes>
+PYG_KNN_INLINE Vector<uint32_t> shuffle(Vector<uint32_t> a, Vector<uint32_t> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lanes...);
+#else
+  return __builtin_shuffle(a, b, Vector<uint32_t>{Lanes...});
+#endif
+}
+
+template <int Mask, size_t... Lanes>
+PYG_KNN_INLINE void exchange_blocks(Vector<uint32_t>& a, Vector<uint32_t>& b,
+                                    std::index_sequence<Lanes...>) {
+  constexpr int kCount = sizeof...(Lanes);
+  const auto first = shuffle<(Lanes & Mask ? kCount + Lanes - Mask : Lanes)...>(a, b);
+  b = shuffle<(Lanes & Mask ? kCount + Lanes : Lanes + Mask)...>(a, b);
+  a = first;
+}
+
+// Of as many vectors as one has lanes.
+template <int Mask = 1, int Count>
+PYG_KNN_INLINE void transpose(Vector<uint32_t> (&square)[Count]) {
+  if constexpr (Mask < Count) {
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i) {
+      if (!(i & Mask))
+        exchange_blocks<Mask>(square[i], square[i + Mask], std::make_index_sequence<Count>{});
+    }
+    transpose<2 * Mask>(square);
+  }
+}
+
 // The sums of several vectors of pairs, where `difference(c, i)` is for the lanes from i on.
 template <class V, int Count, class Difference>
 PYG_KNN_INLINE void sum_up(V (&sums)[Count], int dim, Difference difference) {

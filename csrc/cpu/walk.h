@@ -57,12 +57,8 @@ class Walk {
   void visit(const Node& node, uint32_t active) {
     active = who_can_use(node, active);
     if (!active) return;
+    if constexpr (!Collector::kNearFirst) return descend(node, active);
     if (!node.children) return scan(node, active);
-    if constexpr (!Collector::kNearFirst) {
-      const bool swapped = node.children[1].lowest_id < node.children[0].lowest_id;
-      visit(node.children[swapped], active);
-      return visit(node.children[!swapped], active);
-    }
     uint32_t nearer_first = 0;
 #pragma GCC unroll 16
     for (int first = 0; first < kLeaf; first += kLanes<T>) {
@@ -71,6 +67,16 @@ class Walk {
     if (active & nearer_first) visit(node.children[0], active & nearer_first);
     visit(node.children[1], active);
     if (active & ~nearer_first) visit(node.children[0], active & ~nearer_first);
+  }
+
+  // Where no query's reach shrinks, both children can be bounded at once.
+  void descend(const Node& node, uint32_t active) {
+    if (!node.children) return scan(node, active);
+    const bool swapped = node.children[1].lowest_id < node.children[0].lowest_id;
+    const Node &first = node.children[swapped], &second = node.children[!swapped];
+    const uint32_t of_first = who_can_use(first, active), of_second = who_can_use(second, active);
+    if (of_first) descend(first, of_first);
+    if ((active = collector_.wanting(of_second, 0, second.lowest_id))) descend(second, active);
   }
 
   void scan(const Node& leaf, uint32_t active) {

@@ -1,0 +1,101 @@
+// The collector that counts the points within each of up to kLeaf balls. It also leaves a trail, a
+// bit for each point that it counted, from which the rows can be written without a second walk.
+#pragma once
+
+#include "cpu/balls.h"
+
+namespace pyg_knn {
+
+// In a trail, each step is followed by a word for each of its queries, with a bit for each point.
+// A step without queries ends it.
+struct __attribute__((packed)) Step {
+  const uint32_t* ids;  // of a leaf
+  uint32_t queries;
+};
+
+inline constexpr int kStepWords = sizeof(Step) / sizeof(uint32_t);
+
+template <class Rows>
+PYG_KNN_INLINE void follow_trail(const uint32_t* trail, Rows& rows) {
+  for (Step step; (step = load<Step>(trail)).queries; rows.merge_due()) {
+    trail += kStepWords;
+    for (uint32_t rest = step.queries; rest; rest &= rest - 1)
+      rows.append(__builtin_ctz(rest), *trail++, step.ids);
+  }
+}
+
+// Keeps trails for as long as its memory lasts. Threads may share it.
+class Trails {
+ public:
+  explicit Trails(size_t words) : words_(new uint32_t[words]), capacity_(words) {
+    prefer_huge_pages(words_.get(), words * sizeof(uint32_t));
+  }
+
+  // Returns the copy, or null.
+  const uint32_t* keep(const uint32_t* trail, size_t words) {
+    const size_t begin = used_.fetch_add(words, std::memory_order_relaxed);
+    if (begin + words > capacity_) return nullptr;
+    std::copy_n(trail, words, &words_[begin]);
+    return &words_[begin];
+  }
+
+ private:
+  const std::unique_ptr<uint32_t[]> words_;
+  const size_t capacity_;
+  std::atomic<size_t> used_{0};
+};
+
+template <class T>
+class RowCounts : public Balls<T> {
+ public:
+  void reset(uint32_t cap) {
+    cap_ = cap;
+    full_ = queries_ = 0;
+    is_whole_ = true;
+    step_ = trail_, top_ = step_ + kStepWords;
+    std::fill_n(counts_, kLeaf, 0);
+  }
+
+  uint32_t length(int query) const { return lesser(counts_[query], cap_); }
+
+  PYG_KNN_INLINE uint32_t wanting(uint32_t within, uint32_t, uint32_t) const {
+    return within & ~full_;
+  }
+
+  PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
+    chosen = this->inside(query, chosen, distances, ids);
+    const uint32_t count = counts_[query] += __builtin_popcount(chosen);
+    // Stopping spoils the trail, so a row may run somewhat past the cap.
+    full_ |= uint32_t{count / 2 >= cap_} << query;
+    queries_ |= uint32_t{chosen != 0} << query;
+    ids_ = ids;
+    *top_ = chosen;
+    top_ += chosen != 0;
+  }
+
+  // To be called after each leaf.
+  PYG_KNN_INLINE void merge_due() {
+    store(step_, Step{ids_, queries_});
+    step_ = std::exchange(queries_, 0) ? top_ : step_;
+    if (step_ > trail_ + kLongestTrail) step_ = trail_, is_whole_ = false;
+    top_ = step_ + kStepWords;
+  }
+
+  // Null if the trail does not have every point of every row.
+  const uint32_t* keep_trail(Trails& trails) {
+    store(step_, Step{});
+    return is_whole_ && !full_ ? trails.keep(trail_, top_ - trail_) : nullptr;
+  }
+
+ private:
+  static constexpr int kLongestTrail = 2048;
+
+  uint32_t cap_, full_, queries_;
+  bool is_whole_;
+  const uint32_t* ids_;
+  uint32_t *step_, *top_;
+  uint32_t counts_[kLeaf];
+  uint32_t trail_[kLongestTrail + kStepWords + kLeaf];
+};
+
+}  // namespace pyg_knn
