@@ -1,5 +1,5 @@
-"""The radius and the periodic cases. An answer is `[2, E]` edges as `[neighbour, centre]`, with three
-more rows for the shifts in a periodic case. No point is its own neighbour."""
+"""The radius and the periodic cases. An answer is `[2, E]` edges as `[neighbour, centre]`, with
+three more rows for the shifts in a periodic case. No point is its own neighbour."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def is_periodic(case: Case) -> bool:
 
 
 def check(points: Tensor, case: Case) -> Callable[[Tensor], float]:
-    """A row is right if, to rounding, it has every point within the radius and no other. Under a cap
-    it need only have that many of them, since the peers choose differently or have no cap."""
+    """A row is right if, to rounding, it has every point within the radius and no other. Under a
+    cap it need only have that many of them, since the peers choose differently or have no cap."""
     size, device = points.size(1), points.device
     steps = list(itertools.product((-1, 0, 1), repeat=3)) if is_periodic(case) else [(0, 0, 0)]
     shifts = torch.tensor(steps, device=device)

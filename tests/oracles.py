@@ -73,8 +73,8 @@ def brute_radius_graph(x, r, batch=None, loop=False, cap=None, keep="first"):
 
 
 def brute_periodic(pos, cell, pbc, r, k=None, loop=False):
-    """Rows of (neighbour, centre, shift...) for one system, in order of centre, neighbour and shift.
-    With `k`, only the k nearest within `r`, in order of distance."""
+    """Rows of (neighbour, centre, shift...) for one system, in order of centre, neighbour and
+    shift. With `k`, only the k nearest within `r`, in order of distance."""
     dtype, pbc = pos.numpy().dtype, np.array(pbc)
     pos, cell = pos.double().numpy(), cell.double().numpy() * pbc[:, None]
     duals = np.linalg.pinv(cell)

@@ -6,16 +6,27 @@ from pathlib import Path
 
 import pytest
 
+import pyg_knn
+
 ROOT = Path(__file__).parents[1]
+MODULES = sorted(
+    {
+        getattr(package, name).__module__
+        for package in (pyg_knn, pyg_knn.transforms)
+        for name in package.__all__
+    }
+)
 
 
-@pytest.mark.parametrize("name", ["ops.knn", "ops.batch", "transforms.knn_graph"])
+@pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name):
-    result = doctest.testmod(import_module(f"pyg_knn.{name}"))
+    result = doctest.testmod(import_module(name))
     assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/reference.md", "docs/periodic.md", "docs/sampling.md"]
+)
 def test_pages(page):
     result = doctest.testfile(str(ROOT / page), module_relative=False, encoding="utf-8")
     assert result.attempted and not result.failed

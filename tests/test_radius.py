@@ -29,7 +29,9 @@ def test_hard_clouds(path_device, shape):
         assert edges.cpu().equal(expected)
 
 
-@pytest.mark.parametrize("cap", [1, 32, 33, 64, 65, 96, 97, 128, 129, 512, 513, 1100, None])
+@pytest.mark.parametrize(
+    "cap", [1, 7, 8, 32, 33, 64, 87, 88, 128, 129, 183, 184, 512, 513, 1100, None]
+)
 def test_every_list_size(path_device, cap):
     x, y = CLOUDS["lattice"](2500, 2), CLOUDS["lattice"](45, 2) * 7
     r = torch.linspace(0, 7, len(y))

@@ -1,6 +1,7 @@
 """Threads, processes, streams, memory, and devices that the kernels do not serve."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -9,10 +10,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from oracles import batch_of, brute_graph
+from oracles import batch_of, brute_graph, brute_radius_graph
 from torch_geometric.data import Batch, Data
 
-from pyg_knn import backends, batch_to_ptr, knn_graph, knn_table
+import pyg_knn
+from pyg_knn import backends, batch_to_ptr, knn_graph, knn_table, radius_graph, radius_table
 from pyg_knn.transforms import KNNGraph
 
 
@@ -23,24 +25,36 @@ def python(*arguments, **environment):
     )
 
 
+def every_kernel(x, batch=None):
+    """For points in the unit cube."""
+    cell = torch.eye(3, device=x.device)
+    return [
+        knn_graph(x, 9, batch),
+        radius_graph(x, 0.05, batch),
+        radius_graph(x, 0.2, batch, max_num_neighbors=5),
+        *pyg_knn.periodic_radius_graph(x, 0.05, cell, batch=batch),
+        pyg_knn.fps(x, batch, 0.1, random_start=False),
+    ]
+
+
 @pytest.mark.parametrize("sizes", [[30_000], [50] * 300, [3, 20_000, 0, 700, 9000]])
 def test_thread_count_changes_nothing(sizes):
-    x, batch = torch.randint(30, (sum(sizes), 3)).float(), batch_of(sizes)
+    x, batch = torch.randint(30, (sum(sizes), 3)) / 30, batch_of(sizes)
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 7):
             torch.set_num_threads(threads)
-            results.append(knn_graph(x, 9, batch))
+            results.append(every_kernel(x, batch))
     finally:
         torch.set_num_threads(before)
-    assert results[0].equal(results[1]) and results[0].equal(results[2])
+    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
 
 
 def test_several_python_threads(device):
     clouds = [torch.rand(size, 3, device=device) for size in [100, 20_000, 700, 9000] * 4]
-    expected = [knn_graph(x, 6) for x in clouds]
+    expected = [every_kernel(x) for x in clouds]
     with ThreadPoolExecutor(4) as pool:
-        assert all(map(torch.equal, pool.map(lambda x: knn_graph(x, 6), clouds), expected))
+        torch.testing.assert_close(list(pool.map(every_kernel, clouds)), expected, rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -64,6 +78,27 @@ def test_a_result_too_large_is_refused_with_its_size(device):
     with pytest.raises(torch.OutOfMemoryError, match="edges"):
         knn_table(x, x, 2**61)
     assert knn_graph(x[:2], 1).tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [3, 20])
+def test_an_endless_radius_is_refused_with_a_bound(device, dim):
+    with pytest.raises(torch.OutOfMemoryError, match=r"[\d,]{9,} or more edges"):
+        radius_graph(torch.rand(1_000_000, dim, device=device), torch.inf)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [20_000, 1_000_000])
+def test_a_memory_cap_gives_the_same_refusal(size):
+    code = f"""
+        import resource, torch, pyg_knn
+        x = torch.rand({size}, 3)
+        pyg_knn.radius_graph(x, 0.001)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
+        pyg_knn.radius_graph(x, torch.inf)
+    """
+    assert re.search(r"OutOfMemoryError: [\d,]{9,} (or more )?edges", python("-c", code).stderr)
 
 
 def test_too_many_points_are_refused(device):
@@ -106,12 +141,13 @@ def test_mixed_devices():
 @pytest.mark.cuda
 def test_the_current_stream_is_used():
     source, x = torch.rand(50_000, 3, device="cuda"), torch.zeros(50_000, 3, device="cuda")
-    expected = knn_table(source, source, 5)[0]
+    expected, others = knn_table(source, source, 5)[0], every_kernel(source)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         x.copy_(source)
         assert knn_table(x, x, 5)[0].equal(expected)
+        assert all(map(torch.equal, every_kernel(x), others))
 
 
 @pytest.mark.cuda
@@ -122,7 +158,11 @@ def test_tables_replay_in_a_cuda_graph(size, ragged):
 
     def search():
         ptr = batch_to_ptr(batch, 2) if ragged else None
-        return knn_table(x, x + 0.01, 8, ptr_x=ptr, ptr_y=ptr)
+        return [
+            *knn_table(x, x + 0.01, 8, ptr_x=ptr, ptr_y=ptr),
+            *radius_table(x, x + 0.01, 0.5, 8, ptr_x=ptr, ptr_y=ptr),
+            *radius_table(x, x, x[:, 0].abs(), 8, ptr_x=ptr, ptr_y=ptr, keep="nearest"),
+        ]
 
     search()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -171,10 +211,16 @@ def test_bad_contents_assert_where_nothing_is_read_back(call):
 @pytest.mark.cuda
 def test_scratch_is_linear():
     x = torch.rand(500_000, 3, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    edges = knn_graph(x, 16)
-    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert edges.size(1) == 16 * len(x) and scratch <= 100 * len(x)
+    for search in (
+        lambda: knn_graph(x, 16),
+        lambda: radius_graph(x, 0.03),
+        lambda: pyg_knn.periodic_radius_graph(x, 0.03, torch.eye(3)),
+        lambda: pyg_knn.fps(x, ratio=0.01),
+    ):
+        torch.cuda.reset_peak_memory_stats()
+        result = search()
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 100 * len(x)
+        del result
 
 
 @pytest.mark.cuda
@@ -189,3 +235,5 @@ def test_more_slots_than_an_int32_counts():
     start = int(ptr[-2])
     tail = knn_graph(x, 64, ptr=ptr)[:, start * 64 :] - start
     assert start * 64 > 2**31 and tail.cpu().equal(brute_graph(x[start:], 64))
+    tail = radius_graph(x, 2, max_num_neighbors=64, ptr=ptr)[:, start * 64 :] - start
+    assert tail.cpu().equal(brute_radius_graph(x[start:], 2, cap=64))

@@ -4,6 +4,7 @@ renumber the edges and faces, and keep a batch's records right."""
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,8 @@ class SamplingTransform(PointTransform):
                 self.keeps_edges and key == "edge_index"
             ):
                 raise ValueError(
-                    f"{type(self).__name__} cannot renumber '{key}': sample before setting it, or delete it"
+                    f"{type(self).__name__} cannot renumber '{key}': "
+                    "sample before setting it, or delete it"
                 )
         return self.graph_keys(points, edges) if "edge_index" in edges else []
 
@@ -168,7 +170,7 @@ def _carry(
                 else [row for item in value for row in item]
             )
             whole, bounds = _carry_value(data, store, key, whole, sample), new.tolist()
-            store[key] = [whole[begin:end] for begin, end in zip(bounds, bounds[1:], strict=False)]
+            store[key] = [whole[begin:end] for begin, end in pairwise(bounds)]
             continue
         store[key] = value = _carry_value(data, store, key, value, sample)
         if f"{key}_ptr" in store:

@@ -30,7 +30,7 @@ def working_dtype(pos: Tensor, cell: Tensor) -> torch.dtype:
 
 
 def stacked_cells(cell: Tensor, dim: int) -> Tensor:
-    """`[B, dim, dim]`. Collation makes `[B * dim, dim]` of cells that were stored as `[dim, dim]`."""
+    """`[B, dim, dim]`. Collation makes `[B * dim, dim]` of cells stored as `[dim, dim]`."""
     if cell.dim() == 3 and cell.shape[1:] == (dim, dim):
         return cell
     if cell.dim() == 2 and dim > 0 and cell.shape[1] == dim and cell.shape[0] % dim == 0:

@@ -1,4 +1,4 @@
-"""All neighbours within a radius, as edges or as tables. docs/reference.md has the rules in full."""
+"""All neighbours within a radius, as edges or as tables. docs/reference.md has the rules."""
 
 from __future__ import annotations
 
@@ -132,7 +132,8 @@ def _radius_graph_kernel(
     *reach: Any,
 ) -> Tensor:
     cloud = Cloud("x", "", x, batch, ptr, checks.check_points("x", x))
-    search = RadiusSearch(backend, cloud, cloud, *reach, Self.ORDINARY if loop else Self.SKIPPED)
+    own = Self.ORDINARY if loop else Self.SKIPPED
+    search = RadiusSearch(backend, cloud, cloud, *reach, own=own)
     return search.edges(0 if source_to_target else 1)
 
 

@@ -55,7 +55,7 @@ def grid_cluster(
 def as_per_axis(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    values = value if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) else [value]
+    values = value if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0 else [value]
     reals = [checks.as_real(name, value) for value in values]
     return torch.tensor(reals, dtype=torch.float64, device="cpu")
 

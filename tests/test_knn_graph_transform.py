@@ -1,18 +1,12 @@
 import copy
-import pickle
 
 import pytest
 import torch
+from collation import assert_commutes_with_collation, assert_same
 from oracles import brute_graph, cosine_distances
-from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
-from torch_geometric.loader import DataLoader
-from torch_geometric.transforms import Center, Compose
+from torch_geometric.data import Batch, Data, HeteroData
 
 from pyg_knn.transforms import KNNGraph
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual.to_dict(), expected.to_dict())
 
 
 @pytest.fixture
@@ -112,15 +106,7 @@ OPTIONS = [
 @pytest.mark.parametrize("bad_point", [False, True])
 @pytest.mark.parametrize("sizes", [[9, 9], [20, 0, 1, 3, 50, 0]])
 def test_a_batch_equals_its_collated_examples(device, sizes, bad_point, options):
-    transform, data = KNNGraph(5, **options), examples(sizes, bad_point)
-    batch = Batch.from_data_list(data).to(device)
-    result, expected = transform(batch).cpu(), [transform(example) for example in data]
-    for item in [result, *expected, *data, batch]:
-        item.pos = item.pos.nan_to_num()
-    assert_same(result, Batch.from_data_list(expected))
-    for ours, theirs in zip(result.to_data_list(), expected, strict=True):
-        assert_same(ours, theirs)
-    assert_same(batch[1].cpu(), data[1])
+    assert_commutes_with_collation(KNNGraph(5, **options), examples(sizes, bad_point), device)
 
 
 def test_examples_stay_apart_without_a_ptr():
@@ -152,49 +138,10 @@ def hetero(size):
 @pytest.mark.parametrize("options", OPTIONS)
 def test_hetero_data_and_its_batches(device, options):
     transform, data = KNNGraph(4, **options), [hetero(9), hetero(4), hetero(6)]
-    expected = [transform(example) for example in data]
+    expected = assert_commutes_with_collation(transform, data, device)
     for kind in ("atom", "site"):
         alone = transform(Data(pos=data[0][kind].pos))
         del alone.pos
         assert_same(expected[0][kind, "near", kind], alone)
     assert_same(expected[0]["in"], data[0]["in"])
     assert len(expected[0].edge_types) == 3 and len(data[0].edge_types) == 2
-
-    result = transform(Batch.from_data_list(data).to(device)).cpu()
-    assert_same(result, Batch.from_data_list(expected))
-    for ours, theirs in zip(result.to_data_list(), expected, strict=True):
-        assert_same(ours, theirs)
-
-
-def test_repr_shows_what_changes_the_result_and_survives_pickling():
-    changes = [*OPTIONS, {"k": 3}, {"loop": True}, {"cosine": True}, {"attr": "x"}]
-    changes += [{"force_undirected": True}, {"distance": "length"}]
-    texts = {repr(pickle.loads(pickle.dumps(KNNGraph(**change)))) for change in changes}
-    assert len(texts) == len(changes)
-    assert repr(KNNGraph(num_workers=4)) == repr(KNNGraph())
-
-
-class Clouds(InMemoryDataset):
-    def __init__(self, root, **transforms):
-        super().__init__(root, log=False, **transforms)
-        self.load(self.processed_paths[0])
-
-    @property
-    def processed_file_names(self):
-        return "clouds.pt"
-
-    def process(self):
-        data = [self.pre_transform(example) for example in examples([3000, 40, 7, 900])]
-        self.save(data, self.processed_paths[0])
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_in_a_dataset_with_workers(tmp_path):
-    pre_transform = Compose([Center(), KNNGraph(3)])
-    dataset = Clouds(str(tmp_path), pre_transform=pre_transform, transform=KNNGraph(8))
-    assert dataset.get(1).edge_index.equal(brute_graph(dataset.get(1).pos, 3))
-    batches = list(DataLoader(dataset, batch_size=2, num_workers=2, timeout=120))
-    assert len(batches) == 2
-    for batch in batches:
-        assert batch.edge_index.equal(brute_graph(batch.pos, 8, batch.batch))
