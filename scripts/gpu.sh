@@ -11,9 +11,9 @@ tests() {
 # Without torch's caching allocator, an overrun leaves its allocation and is seen.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --kernel-name kns=pyg_knn --kernel-name kns=DeviceRadixSort \
+    --kernel-name kns=pyg_knn --kernel-name kns=DeviceRadixSort --kernel-name kns=DeviceScan \
     "$PYTHON" -m pytest -q -m "cuda and not slow" -k "$2" \
-    tests/test_knn.py tests/test_knn_cases.py tests/test_batch.py
+    tests/test_{knn,radius,periodic}{,_cases}.py tests/test_{fps,batch}.py
 }
 
 sanitizer() {

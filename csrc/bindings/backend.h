@@ -93,10 +93,11 @@ inline void bind_radius(py::module_& module) {
   bind_survey(module, "survey_tiling", to_tiling);
   module.def(
       "write_images",
-      [](const TilingFields& tiling, Address points, Address images, Address batch, uint32_t count,
-         Address stream) {
-        write_images(to_tiling(tiling), {at(points), at<Image>(images), at<int64_t>(batch)}, count,
-                     at(stream));
+      [](const TilingFields& tiling, Address points, Address images, Address homes, Address batch,
+         uint32_t count, Address stream) {
+        write_images(to_tiling(tiling),
+                     {at(points), at<Image>(images), at<uint32_t>(homes), at<int64_t>(batch)},
+                     count, at(stream));
       },
       Unlocked());
 }

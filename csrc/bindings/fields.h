@@ -51,11 +51,12 @@ inline Cells to_cells(const CellsFields& fields) {
 }
 
 // Without `farthest`, which is set later.
-using ReachFields = std::tuple<double, Address, Address, uint32_t, Address, CellsFields>;
+using ReachFields = std::tuple<double, Address, Address, uint32_t, Address, Address, CellsFields>;
 
 inline Reach to_reach(const ReachFields& fields) {
-  const auto [radius, x, y, rows, images, cells] = fields;
-  return {radius, nullptr, at(x), at(y), rows, at<Image>(images), to_cells(cells)};
+  const auto [radius, x, y, rows, images, homes, cells] = fields;
+  return {radius,         nullptr, at(x), at(y), rows, at<Image>(images), at<uint32_t>(homes),
+          to_cells(cells)};
 }
 
 using TilingFields = std::tuple<CloudFields, bool, CellsFields, double, Address, Address>;

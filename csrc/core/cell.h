@@ -136,11 +136,11 @@ class Fractions {
     }
   }
 
-  // A non-finite atom has no images.
+  // A non-finite atom is its only image.
   PYG_KNN_INLINE ImageBox images_of(Vec3 atom, double halo) const {
     constexpr double kSlack = 1.0 / 1024;  // of a cell; far more than the rounding of a fraction
     if (!sound_) return {{}, {}, {}, Fault::kFlatCell};
-    if (any_non_finite(atom.at, 3, {0, 1})) return {};
+    if (any_non_finite(atom.at, 3, {0, 1})) return {{}, {}, {1, 1, 1}};
     ImageBox box{};
     double total = 1;
     for (int a = 0; a < 3; ++a) {
@@ -206,7 +206,8 @@ struct Tiling {
 struct TilingOutput {
   void* points;  // [images, 3]
   Image* images;
-  int64_t* batch;  // or null
+  uint32_t* homes;  // for each atom's position, that of the image that is not a copy
+  int64_t* batch;   // or null
 
   // Writes the n-th image of an atom.
   template <class T>
@@ -224,6 +225,7 @@ struct TilingOutput {
       static_cast<T*>(points)[3 * slot + c] = T(atom.at[c] + cell.offset(image.shift, c));
     }
     images[slot] = image;
+    if (!(image.tag & Image::kCopy)) homes[position] = slot;
     if (batch) batch[slot] = example;
   }
 };

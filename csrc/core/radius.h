@@ -12,7 +12,8 @@ struct Reach {
   const void* farthest;  // for each row, the last Key<T> that it may take; or null
   const void *x, *y;     // the points and the queries, in the caller's order
   uint32_t rows;
-  const Image* images;  // null, or what each point of the search's one cloud is an image of
+  const Image* images;    // null, or what each point of the search's one cloud is an image of
+  const uint32_t* homes;  // with `images`, the position of each atom's own
   Cells cells;
 };
 
@@ -109,6 +110,13 @@ struct Ball {
 
   PYG_KNN_INLINE bool is_empty() const { return outer < 0; }
   PYG_KNN_INLINE bool has_band() const { return sure <= outer; }
+
+  // A sum can be in the band only if its depth is under the band's width. The least of several
+  // depths takes fewer instructions than their comparisons do.
+  PYG_KNN_INLINE Bits<T> depth(T sum) const {
+    return bit_cast<Bits<T>>(sum) - bit_cast<Bits<T>>(sure);
+  }
+  PYG_KNN_INLINE Bits<T> band_width() const { return has_band() ? depth(outer) + 1 : 0; }
 
   template <bool MayBePeriodic = true>
   static PYG_KNN_INLINE bool settle(const Search& search, const Reach& reach, const Centre& centre,

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "cpu/sort.h"
+#include "core/sort.h"
 #include "cpu/tree.h"
 
 namespace pyg_knn {

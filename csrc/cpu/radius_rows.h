@@ -4,8 +4,8 @@
 
 #include <vector>
 
+#include "core/sort.h"
 #include "cpu/balls.h"
-#include "cpu/sort.h"
 
 namespace pyg_knn {
 

@@ -21,7 +21,7 @@ class Sampler {
       : sampling_(sampling) {
     const Cloud& cloud = sampling.cloud;
     rounds_.given = {cloud, sampling.dim};
-    rounds_.window = tree.value_or(false) ? kWarp : kHeld * kMostPickThreads<T, D>;
+    rounds_.window = tree.value_or(false) ? kWarp : kHeld<T, D> * kMostPickThreads<T, D>;
     if (D == 0) columns_ = arena.take<T>(size_t{cloud.size} * sampling.dim);
     if (largest <= rounds_.window) return;
     if (D > 0) tree_scratch_ = arena.take<char>(tree_scratch_bytes(search()));
@@ -40,8 +40,8 @@ class Sampler {
       rounds_.given.cloud.points = columns_;
     }
     const uint32_t most = lesser(picks.largest, rounds_.window);
-    launch(pick_whole_kernel<T, D>, picks.examples, round_up(ceil_div(most, kHeld), kWarp), stream,
-           sampling_, rounds_.given, picks, most);
+    launch(pick_whole_kernel<T, D>, picks.examples, round_up(ceil_div(most, kHeld<T, D>), kWarp),
+           stream, sampling_, rounds_.given, picks, most);
     if (picks.largest > most) run_rounds(picks, mailbox, stream);
   }
 
@@ -69,7 +69,7 @@ class Sampler {
                rounds_, first);
         launch(nominate_kernel<T, D>, slots * kShares<D> / kSharesPerBlock, kSharesPerBlock * kWarp,
                stream, rounds_);
-        launch(pick_nominees_kernel<T, D>, slots, kNomineeThreads<D>, stream, rounds_,
+        launch(pick_nominees_kernel<T, D>, slots, kNomineeThreads<T, D>, stream, rounds_,
                burst == 1 ? on_device(unfinished) : nullptr);
       }
       wait_for(stream);

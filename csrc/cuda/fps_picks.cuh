@@ -85,58 +85,88 @@ struct Claim {
   }
 };
 
-inline constexpr int kHeld = 4;  // points for each thread
+#ifndef FEW
+#define FEW 4
+#endif
+#ifndef HELD
+#define HELD 8
+#endif
+// The points of each thread. Few warps with many each have less to tell each other.
+template <class T, int D>
+inline constexpr int kHeld = D > 0 && sizeof(Site<T, D>) <= 24 ? HELD : 4;
 
 template <class T, int D>
-inline constexpr int kMostPickThreads = sizeof(Site<T, D>) <= 24 ? 1024 : 256;
+inline constexpr int kMostPickThreads = (sizeof(Site<T, D>) <= 24 ? 4096 : 1024) / kHeld<T, D>;
+
+// Combines Count values in a tree, whose depth is what a lone warp waits for.
+template <int Count, int First = 0, class Value, class Combine>
+__device__ __forceinline__ auto fold(Value value, Combine combine) {
+  if constexpr (Count == 1) {
+    return value(First);
+  } else {
+    return combine(fold<Count / 2, First>(value, combine),
+                   fold<Count / 2, First + Count / 2>(value, combine));
+  }
+}
 
 template <class T, int D>
 struct Contenders {
-  Site<T, D> sites[kHeld];
-  Claim<T> claims[kHeld];
+  static constexpr int kCount = kHeld<T, D>;
+
+  Site<T, D> sites[kCount];
+  Claim<T> claims[kCount];
 
   // Makes up to `wanted` picks, from `start` unless that is kNoIndex, for as long as the winner's
   // key is not past `limit`. Returns how many.
   __device__ __forceinline__ uint32_t pick(const Sites& cloud, uint32_t start, Key<T> limit,
                                            uint32_t wanted, int64_t* picks) {
-    // Two of each, so that the next pick's entries need not wait for all to have read these.
-    __shared__ Key<T> best_keys[2][kWarp];
-    __shared__ Site<T, D> best_sites[2][kWarp];
-    const int warp = threadIdx.x / kWarp;
-    const bool has_warp = lane() < blockDim.x / kWarp;
+    // Up to this many warps, each thread reads all their keys sooner than a warp reduces them.
+    return blockDim.x <= FEW * kWarp ? run<FEW>(cloud, start, limit, wanted, picks)
+                                     : run<kWarp>(cloud, start, limit, wanted, picks);
+  }
+
+ private:
+  template <int MostWarps>
+  __device__ __forceinline__ uint32_t run(const Sites& cloud, uint32_t start, Key<T> limit,
+                                          uint32_t wanted, int64_t* picks) {
+    // Two sides, so that the next pick's entries need not wait for all to have read these.
+    __shared__ alignas(16) Key<T> of_warps[2][MostWarps];
+    if (threadIdx.x < MostWarps) of_warps[0][threadIdx.x] = of_warps[1][threadIdx.x] = no_key<T>();
+    __syncthreads();
     uint32_t done = 0;
     const auto apply = [&](uint32_t tag, const Site<T, D> site) {
+#pragma unroll
+      for (int n = 0; n < kCount; ++n) claims[n].yield_to(tag, sites[n].sum_with(cloud, site));
       if (threadIdx.x == 0) picks[done] = tag & ~kNonFinite;
       ++done;
-#pragma unroll
-      for (int n = 0; n < kHeld; ++n) claims[n].yield_to(tag, sites[n].sum_with(cloud, site));
     };
     if (start != kNoIndex) apply(start, Site<T, D>::load(cloud, start));
     while (done < wanted) {
-      const int side = done % 2;
-      Key<T> keys[kHeld];
-#pragma unroll
-      for (int n = 0; n < kHeld; ++n) keys[n] = claims[n].key();
-      Site<T, D> site = sites[0];
-      Key<T> own = keys[0];
-#pragma unroll
-      for (int n = 1; n < kHeld; ++n) {
-        if (keys[n] < own) own = keys[n], site = sites[n];
-      }
-      const Key<T> best = warp_min(own);
-      if (best.index() == kNoIndex ? lane() == 0 : own.index() == best.index()) {
-        best_keys[side][warp] = own;
-        best_sites[side][warp] = site;
-      }
+      Key<T>* const keys = of_warps[done % 2];
+      const Key<T> best = warp_min(own_best());
+      if (lane() == 0) keys[threadIdx.x / kWarp] = best;
       __syncthreads();
-      const Key<T> theirs = has_warp ? best_keys[side][lane()] : no_key<T>();
-      const Key<T> winner = warp_min(theirs);
+      Key<T> winner;
+      if constexpr (MostWarps == kWarp) {
+        winner = warp_min(keys[lane()]);
+      } else {
+        winner = fold<MostWarps>([&](int i) { return keys[i]; },
+                                 [](Key<T> a, Key<T> b) { return lesser(a, b); });
+      }
       if (limit < winner) break;
-      apply(
-          winner.index(),
-          best_sites[side][warp_min(theirs.index() == winner.index() ? uint32_t(lane()) : kWarp)]);
+      // The block has loaded this point before, so it is in the nearest cache.
+      apply(winner.index(), Site<T, D>::load(cloud, winner.index() & ~kNonFinite));
     }
     return done;
+  }
+
+  // The tag is not needed until the warp has compared the sums.
+  __device__ __forceinline__ Key<T> own_best() const {
+    const auto bits = [&](int n) { return bit_cast<Bits<T>>(claims[n].sum); };
+    const auto most = fold<kCount>(bits, [](auto a, auto b) { return greater(a, b); });
+    const auto tag = [&](int n) { return bits(n) == most ? claims[n].tag : kNoIndex; };
+    return {reversed(bit_cast<T>(most)),
+            fold<kCount>(tag, [](auto a, auto b) { return lesser(a, b); })};
   }
 };
 
@@ -152,7 +182,7 @@ __global__ void __launch_bounds__(kMostPickThreads<T, D>)
   if (quota == 0 || span.size() > most) return;
   Contenders<T, D> contenders;
 #pragma unroll
-  for (int n = 0; n < kHeld; ++n) {
+  for (int n = 0; n < kHeld<T, D>; ++n) {
     const uint32_t place = span.begin + n * blockDim.x + threadIdx.x;
     const auto site = contenders.sites[n] = Site<T, D>::load(sites, lesser(place, span.end - 1));
     contenders.claims[n] = place < span.end ? Claim<T>::before_any_pick(sites, site, place)

@@ -148,20 +148,20 @@ __global__ void __launch_bounds__(kSharesPerBlock* kWarp)
   list.drain(kWarp, [&](uint32_t rank, Key<T> key) { rounds.nominees[warp * kWarp + rank] = key; });
 }
 
-template <int D>
-inline constexpr int kNomineeThreads = kShares<D> * kWarp / kHeld;
+template <class T, int D>
+inline constexpr int kNomineeThreads = kShares<D> * kWarp / kHeld<T, D>;
 
 // A block for each slot. If there is an `unfinished`, it is set where more rounds are needed.
 template <class T, int D>
-__global__ void __launch_bounds__(kNomineeThreads<D>)
+__global__ void __launch_bounds__(kNomineeThreads<T, D>)
     pick_nominees_kernel(const __grid_constant__ Rounds<T> rounds, int* unfinished) {
   const Slot slot = rounds.slots[blockIdx.x];
   if (slot.picked == slot.quota) return;
   const Key<T>* nominees = rounds.nominees + int64_t{blockIdx.x} * kShares<D> * kWarp;
   Contenders<T, D> contenders;
 #pragma unroll
-  for (int n = 0; n < kHeld; ++n) {
-    const Key<T> key = nominees[n * kNomineeThreads<D> + threadIdx.x];
+  for (int n = 0; n < kHeld<T, D>; ++n) {
+    const Key<T> key = nominees[n * kNomineeThreads<T, D> + threadIdx.x];
     contenders.claims[n] = Claim<T>::of(key);
     contenders.sites[n] = Site<T, D>::load(
         rounds.given, key.index() == kNoIndex ? slot.span.begin : key.index() & ~kNonFinite);

@@ -1,9 +1,10 @@
 // A goal tells a list what to collect: which boxes and points to take, and by which key.
 //
-//   wants(least, worst)      whether a box may hold a key that beats the list's worst
-//   sift(space, j, take)     for a lane's list: calls `take(key)` for candidates among kPairStep
-//   pairs reach(), tighten(worst)  for a lane's list: the largest sum that it takes, and its update
-//   holds(pair, worst)       for a warp's list: whether a pair whose key beats the worst is taken
+//   wants(least, worst)   whether a box may hold a key that beats the list's worst
+//   sift(space, j, take)  for a lane's list: calls `take(key)` for those of kPairStep pairs to keep
+//   reach()               for a lane's list: the largest sum that it takes
+//   tighten(worst)        for a lane's list: tells it of a new worst key
+//   holds(pair, worst)    for a warp's list: whether a pair whose key beats the worst is taken
 #pragma once
 
 #include "cuda/space.cuh"
@@ -80,25 +81,26 @@ struct Within {
     Pair<T> pairs[kPairStep];
 #pragma unroll
     for (int n = 0; n < kPairStep; ++n) pairs[n] = space.shared_pair(j + n);
-    bool any_unsure = false;
+    Bits<T> least_depth = ~Bits<T>{};
 #pragma unroll
-    for (int n = 0; n < kPairStep; ++n) {
-      if ((pairs[n].distance < ball.sure) & (!HasLast || pairs[n].id < last)) take(key(pairs[n]));
-      any_unsure |= is_unsure(pairs[n]);
+    for (int n = 0; n < kPairStep; ++n)
+      least_depth = lesser(least_depth, ball.depth(pairs[n].distance));
+    // Either way the points are taken in order.
+    if (__builtin_expect(least_depth >= ball.band_width(), 1)) {
+#pragma unroll
+      for (int n = 0; n < kPairStep; ++n) {
+        if ((pairs[n].distance < ball.sure) & (!HasLast || pairs[n].id < last)) take(key(pairs[n]));
+      }
+      return;
     }
-    if (!any_unsure) return;
 #pragma unroll 1
     for (int n = 0; n < kPairStep; ++n) {
       const Pair<T> pair = space.shared_pair(j + n);
-      if (is_unsure(pair) && settle(pair)) take(key(pair));
+      if (holds(pair)) take(key(pair));
     }
   }
 
  private:
-  __device__ __forceinline__ bool is_unsure(Pair<T> pair) const {
-    return (pair.distance >= ball.sure) & (pair.distance <= ball.outer);
-  }
-
   // This is rare, so it looks its query up again to save registers.
   __device__ __forceinline__ bool settle(Pair<T> pair) const {
     return Ball<T>::template settle<Space::kMayBePeriodic>(

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kWarp)
 
   const uint32_t position = blockIdx.x;
   const Row row = output.row(search, search.y.id(position));
-  const Span span = search.x.span_of(search.y.example_at(position));
+  const Span span = warp_span_of(search.x, search.y.example_at(position));
   Space space(search, tree, position, space_memory);
   const bool finite = space.query_is_finite();
   collect_warp<T, PerLane>(

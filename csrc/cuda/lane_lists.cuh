@@ -13,7 +13,7 @@ namespace pyg_knn {
 template <class T, int Slots>
 class LaneLists {
  public:
-  static constexpr int kBatch = std::is_same_v<T, ByIndex> ? 32 : Slots <= 16 ? 8 : 16;
+  static constexpr int kBatch = Slots <= 16 ? 8 : 16;
   static_assert(kPairStep <= kBatch, "one merge must leave less than a batch waiting");
 
   union Shared {
@@ -23,29 +23,27 @@ class LaneLists {
 
   // Slots past `wanted` are never replaced, so the worst wanted key is always the first.
   __device__ __forceinline__ LaneLists(uint32_t wanted, uint32_t excluded, Shared& shared)
-      : excluded_(excluded), shared_(shared), top_(lane() * sizeof(Key<T>)) {
+      : excluded_(excluded), shared_(shared), top_(&shared.waiting[0][lane()]) {
 #pragma unroll
     for (int i = 0; i < Slots; ++i) keys_[i] = i < wanted ? no_key<T>() : least_key<T>();
   }
 
   __device__ __forceinline__ Key<T> worst() const { return keys_[0]; }
 
-  __device__ __forceinline__ void add(Key<T> key) {
-    waiting_at(top_) = key;
-    top_ += kPitch;
-  }
+  __device__ __forceinline__ void add(Key<T> key) { top_.push(key); }
+  __device__ __forceinline__ bool is_due() const { return any_waiting(kBatch); }
 
   __device__ __forceinline__ bool any_waiting(int count) const {
-    return any_lane(top_ >= count * kPitch);
+    return any_lane(top_.reaches(shared_.waiting[count]));
   }
 
   __device__ __forceinline__ void merge() {
-    const int count = lesser<int>(top_ / kPitch, kBatch);
-    top_ -= count * kPitch;
+    const int waiting = top_.count_from(shared_.waiting[0]), count = lesser(waiting, kBatch);
+    top_.pop(count);
     Key<T> fresh[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const Key<T> key = waiting_at(top_ + i * kPitch);
+      const Key<T> key = shared_.waiting[waiting - count + i][lane()];
       fresh[i] = i < count && key.index() != excluded_ ? key : no_key<T>();
     }
     sort_keys<kBatch>(fresh);
@@ -76,15 +74,11 @@ class LaneLists {
   }
 
  private:
-  static constexpr uint32_t kPitch = kWarp * sizeof(Key<T>);
-
-  __device__ __forceinline__ Key<T>& waiting_at(uint32_t offset) const {
-    return *reinterpret_cast<Key<T>*>(reinterpret_cast<char*>(shared_.waiting) + offset);
-  }
+  using Top = SharedStack<T, kWarp * sizeof(Key<T>)>;
 
   const uint32_t excluded_;
   Shared& shared_;
-  uint32_t top_;  // in bytes, which makes `add` a store and one addition
+  Top top_;
   Key<T> keys_[Slots];
 };
 
@@ -99,7 +93,7 @@ __device__ __forceinline__ void collect_lanes(Space& space, Lists& lists, Goal g
     const int count = space.share(tile, reach);
     for (int j = 0; j < count; j += kPairStep) {
       goal.sift(space, j, [&](auto key) { lists.add(key); });
-      if (!lists.any_waiting(Lists::kBatch)) continue;
+      if (!lists.is_due()) continue;
       lists.merge();
       if (active) goal.tighten(lists.worst());
       if constexpr (Goal::kByIndex) {

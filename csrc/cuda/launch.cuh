@@ -17,11 +17,17 @@ inline void check(cudaError_t status) {
 }
 
 template <class... Parameters, class... Arguments>
+void launch_with_memory(void (*kernel)(Parameters...), int64_t blocks, int threads,
+                        size_t shared_bytes, Stream stream, const Arguments&... arguments) {
+  if (blocks == 0) return;
+  kernel<<<blocks, threads, shared_bytes, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Stream stream,
             const Arguments&... arguments) {
-  if (blocks == 0) return;
-  kernel<<<blocks, threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
-  check(cudaGetLastError());
+  launch_with_memory(kernel, blocks, threads, 0, stream, arguments...);
 }
 
 inline void wait_for(Stream stream) {

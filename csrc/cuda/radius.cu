@@ -2,12 +2,46 @@
 // second traversal writes them into place.
 #include "cuda/radius.cuh"
 
+#include <cub/block/block_scan.cuh>
 #include <cub/device/device_scan.cuh>
 
 #include "cuda/path.cuh"
 
 namespace pyg_knn {
 namespace {
+
+uint32_t knob(const char* name, uint32_t value) {
+  return getenv(name) ? atoi(getenv(name)) : value;
+}
+
+struct Add {
+  __device__ int64_t operator()(int64_t a, int64_t b) const { return a + b; }
+  __device__ Tally operator()(Tally a, Tally b) const {
+    return {a.edges + b.edges, greater(a.widest, b.widest)};
+  }
+};
+
+constexpr int kSumThreads = 1024;
+constexpr uint32_t kMostShortRows = 64 * kSumThreads;
+
+// Small searches are bound by the host, and this one launch stands in for four calls. Each block
+// adds up all earlier lengths for itself.
+__global__ void __launch_bounds__(kSumThreads)
+    short_sum_kernel(const uint32_t* lengths, uint32_t rows, int64_t* row_ptr, Tally* mailbox) {
+  using Scan = cub::BlockScan<Tally, kSumThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage shared[2];
+  const uint32_t row = global_thread(), length = row < rows ? lengths[row] : 0;
+  Tally earlier{}, all_earlier, sum{length, length};
+#pragma unroll 8
+  for (uint32_t i = threadIdx.x; i < blockIdx.x * kSumThreads; i += kSumThreads)
+    earlier = Add{}(earlier, {lengths[i], lengths[i]});
+  Scan(shared[0]).InclusiveScan(earlier, earlier, Add{}, all_earlier);
+  Scan(shared[1]).InclusiveScan(sum, sum, Add{});
+  sum = Add{}(sum, all_earlier);
+  if (row == 0) row_ptr[0] = 0;
+  if (row < rows) row_ptr[row + 1] = sum.edges;
+  if (row == rows - 1 && mailbox) *mailbox = sum;
+}
 
 class CudaRadiusSearch : public RadiusSearch {
  public:
@@ -18,7 +52,7 @@ class CudaRadiusSearch : public RadiusSearch {
         path_(path),
         stream_(static_cast<cudaStream_t>(stream)),
         ordered_(search) {
-    check(sum_lengths(nullptr));
+    if (!is_short()) check(long_sum(nullptr));
     tree_bytes_ = path.tree ? tree_scratch_bytes(search) : 0;
     scratch_bytes_ = lay_out(nullptr);
   }
@@ -31,16 +65,21 @@ class CudaRadiusSearch : public RadiusSearch {
   }
 
   Tally count(uint64_t most_edges, void* mailbox) override {
-    const size_t bytes =
-        reinterpret_cast<char*>(row_ptr_ + 1 + reach_.rows) - reinterpret_cast<char*>(tally_);
-    check(cudaMemsetAsync(tally_, 0, bytes, stream_));
+    const bool tallies = !is_short() || uint64_t{reach_.rows} * search_.k > most_edges;
+    if (tallies) check(cudaMemsetAsync(tally_, 0, sizeof(Tally), stream_));
     with_space(search_, [&](auto scalar, auto width) {
       RadiusKernels<decltype(scalar), width()>::count(
-          {ordered_, tree_, reach_}, {row_ptr_ + 1, tally_, most_edges}, path_.shared, stream_);
+          {ordered_, tree_, reach_}, {lengths_, tallies ? tally_ : nullptr, most_edges},
+          path_.shared, stream_);
     });
-    check(cudaMemcpyAsync(mailbox, tally_, sizeof(Tally), cudaMemcpyDeviceToHost, stream_));
+    if (tallies)
+      check(cudaMemcpyAsync(mailbox, tally_, sizeof(Tally), cudaMemcpyDeviceToHost, stream_));
+    if (is_short()) {
+      launch(short_sum_kernel, ceil_div(reach_.rows, kSumThreads), kSumThreads, stream_, lengths_,
+             reach_.rows, row_ptr_, tallies ? nullptr : on_device(static_cast<Tally*>(mailbox)));
+    }
     wait_for(stream_);
-    check(sum_lengths(sum_scratch_));
+    if (!is_short()) check(long_sum(sum_scratch_));
     return counted_ = *static_cast<Tally*>(mailbox);
   }
 
@@ -54,8 +93,9 @@ class CudaRadiusSearch : public RadiusSearch {
     RadiusTask task =
         rescans ? RadiusTask{search_, {}, reach_} : RadiusTask{ordered_, tree_, reach_};
     task.search.k = widest;
+    const LaneShare lanes = path_.shared ? lane_share(widest, table.has_value()) : LaneShare{};
     with_space(search_, [&](auto scalar, auto width) {
-      RadiusKernels<decltype(scalar), width()>::write(task, output, widest, path_.shared, stream_);
+      RadiusKernels<decltype(scalar), width()>::write(task, output, lanes, stream_);
     });
   }
 
@@ -67,15 +107,33 @@ class CudaRadiusSearch : public RadiusSearch {
     Arena arena(scratch);
     arena.take<char>(tree_bytes_);
     tally_ = arena.take<Tally>(1);
+    lengths_ = arena.take<uint32_t>(size_t{reach_.rows} + 1);
     row_ptr_ = arena.take<int64_t>(size_t{reach_.rows} + 1);
     sum_scratch_ = arena.take<char>(sum_bytes_);
     return arena.used();
   }
 
-  cudaError_t sum_lengths(void* scratch) {
-    int64_t* const lengths = scratch ? row_ptr_ + 1 : nullptr;
-    return cub::DeviceScan::InclusiveSum(scratch, sum_bytes_, lengths, lengths, int(reach_.rows),
-                                         stream_);
+  // Every warp takes shared memory for the widest row, and the less it takes, the more warps run.
+  LaneShare lane_share(uint32_t widest, bool is_table) const {
+    const uint32_t kAlwaysFine = knob("FINE", 87), kMost = knob("MOST", 183),
+                   kLeastSpare = knob("SPARE", 16), kMostSpare = knob("MSPARE", 48);
+    const uint32_t mean = counted_.edges / reach_.rows;
+    if (mean > kMost) return {};
+    if (widest > kMost && (is_table && !counted_.edges)) return {};
+    const uint32_t most = lesser(greater(kAlwaysFine, 2 * mean), kMost);
+    if (counted_.edges && widest > most) return {most, 1};
+    // The query itself takes a slot. Only a cap turns more points away.
+    if (!is_table && widest < search_.k) return {widest, 1};
+    const bool crowded = is_table || 4 * mean > 3 * widest;
+    return {widest, crowded ? lesser(greater(widest, kLeastSpare), kMostSpare) : kLeastSpare};
+  }
+
+  bool is_short() const { return reach_.rows <= kMostShortRows; }
+
+  // The slot after the last length is read, and adds to nothing.
+  cudaError_t long_sum(void* scratch) {
+    return cub::DeviceScan::ExclusiveScan(scratch, sum_bytes_, lengths_, row_ptr_, Add{},
+                                          int64_t{0}, reach_.rows + 1, stream_);
   }
 
   const uint64_t pairs_;
@@ -86,7 +144,8 @@ class CudaRadiusSearch : public RadiusSearch {
   Tally counted_{};
   size_t tree_bytes_, sum_bytes_ = 0, scratch_bytes_;
   Tally* tally_;
-  int64_t* row_ptr_;
+  uint32_t* lengths_ = nullptr;
+  int64_t* row_ptr_ = nullptr;
   void* sum_scratch_;
 };
 

@@ -15,9 +15,15 @@ struct RadiusTask {
 };
 
 struct Counting {
-  int64_t* lengths;  // zero at first, as is the tally
-  Tally* tally;
+  uint32_t* lengths;
+  Tally* tally;  // zero at first; or null, and then there is no limit
   uint64_t most_edges;
+};
+
+// The rows that a warp writes 32 at a time. It takes the longer ones singly.
+struct LaneShare {
+  uint32_t widest;
+  uint32_t spare;  // how far past that a row may grow before it is cut back
 };
 
 // Defined in cuda/radius_kernels.cuh.
@@ -25,8 +31,9 @@ template <class T, int D>
 struct RadiusKernels {
   static void count(const RadiusTask& task, const Counting& counting, bool share_traversal,
                     Stream stream);
-  static void write(const RadiusTask& task, const RadiusOutput& output, uint32_t widest,
-                    bool share_traversal, Stream stream);
+  // No row is longer than the search's k.
+  static void write(const RadiusTask& task, const RadiusOutput& output, LaneShare lanes,
+                    Stream stream);
 };
 
 }  // namespace pyg_knn

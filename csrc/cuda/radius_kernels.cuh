@@ -6,7 +6,11 @@
 #include "cuda/goal.cuh"
 #include "cuda/lane_lists.cuh"
 #include "cuda/lane_query.cuh"
+#include "cuda/lane_rows.cuh"
 #include "cuda/radius.cuh"
+#ifndef TEAM
+#define TEAM 16
+#endif
 #include "cuda/warp_list.cuh"
 
 namespace pyg_knn {
@@ -21,13 +25,13 @@ __device__ __forceinline__ uint32_t length_from(const Search& search, uint32_t c
 }
 
 __device__ __forceinline__ bool is_past_limit(const Counting& counting) {
-  return any_lane(*static_cast<volatile unsigned long long*>(&counting.tally->edges) >
-                  counting.most_edges);
+  return counting.tally && any_lane(*static_cast<volatile unsigned long long*>(
+                                        &counting.tally->edges) > counting.most_edges);
 }
 
 __device__ __forceinline__ void add_to_tally(const Counting& counting, uint64_t edges,
                                              uint32_t widest) {
-  if (lane() > 0 || edges == 0) return;
+  if (!counting.tally || lane() > 0 || edges == 0) return;
   atomicAdd(&counting.tally->edges, static_cast<unsigned long long>(edges));
   atomicMax(&counting.tally->widest, widest);
 }
@@ -72,62 +76,93 @@ __device__ __forceinline__ Centre from_lane(const Centre& centre, int source, bo
   return theirs;
 }
 
-template <class Space>
+template <class Space, bool MayBePeriodic = Space::kMayBePeriodic, bool MayMeasure = true>
 __device__ __forceinline__ void write_slot(const RadiusTask& task, const RadiusOutput& output,
                                            const Centre& centre, uint32_t position, int64_t slot,
                                            uint32_t id) {
   using T = typename Space::Scalar;
-  centre.write<T, Space::kMayBePeriodic>(task.reach, output, slot, id);
-  if (!output.distances) return;
-  const int64_t example = task.reach.images ? task.search.y.example_at(position) : 0;
+  centre.write<T, MayBePeriodic>(task.reach, output, slot, id);
+  if (!MayMeasure || !output.distances) return;
+  const int64_t example =
+      MayBePeriodic && task.reach.images ? task.search.y.example_at(position) : 0;
   static_cast<T*>(output.distances)[slot] =
-      centre.distance<T, Space::kMayBePeriodic>(task.reach, task.search.dim, example, id);
+      centre.distance<T, MayBePeriodic>(task.reach, task.search.dim, example, id);
 }
 
-// Takes lane_warps() blocks, and writes the rows of up to Slots.
-template <class Space, int Slots>
-__global__ void __launch_bounds__(kWarp)
+// Calls `body` with two constants: whether there are shifts to write, and distances.
+template <class Space, class Body>
+__device__ __forceinline__ void with_outputs(const RadiusTask& task, const RadiusOutput& output,
+                                             Body body) {
+  const auto with_distances = [&](auto periodic) {
+    output.distances ? body(periodic, std::true_type{}) : body(periodic, std::false_type{});
+  };
+  if constexpr (Space::kMayBePeriodic) {
+    if (task.reach.images) return with_distances(std::true_type{});
+  }
+  with_distances(std::false_type{});
+}
+
+// Takes lane_warps() blocks with `slots` of LaneRows, and writes the rows of up to `widest`.
+template <class Space>
+__global__ void __launch_bounds__(kWarp, Space::kLean ? 16 : 1)
     write_lanes_kernel(const __grid_constant__ RadiusTask task,
-                       const __grid_constant__ RadiusOutput output) {
-  using Lists = LaneLists<ByIndex, Slots>;
+                       const __grid_constant__ RadiusOutput output, uint32_t widest, int slots) {
   __shared__ typename Space::Shared space_memory;
-  __shared__ typename Lists::Shared list_memory;
   const Search& search = task.search;
   const LaneQuery own = LaneQuery::of(search, task.tree);
   const uint32_t id = search.y.id(own.position);
-  const auto own_row = [&](const Centre& centre) {
-    const Row row = own.mine && centre.query != kNoIndex ? output.row(search, centre.query) : Row{};
-    return row.length <= Slots ? row : Row{};
-  };
-  const Row wanted = own_row(Centre::of(task.reach, id));
-  if (!any_lane(wanted.length > 0)) return;
+  const Centre centre = Centre::of(task.reach, id);
+  Row row = own.mine && centre.query != kNoIndex ? output.row(search, centre.query) : Row{};
+  if (row.length > widest) row = {};
+  if (!any_lane(row.length > 0)) return;
 
   Space space(search, task.tree, own.position, space_memory);
   const auto within = Within<Space>::of(search, task.reach, space, own.position, own.example,
-                                        wanted.length ? wanted.query : kNoIndex);
-  Lists lists(wanted.length, search.excluded(id), list_memory);
+                                        row.length ? row.query : kNoIndex);
+  LaneRows rows(slots, row.length, search.excluded(id), space.in_index_order());
   own.each_example(space, !within.ball.is_empty(), [&](bool active) {
-    collect_lanes(space, lists, within.only_if(active), active);
+    collect_lanes(space, rows, within.only_if(active), active);
   });
-  if (lists.any_waiting(1)) lists.merge();
+  rows.merge();
+  __syncwarp();
 
-  const Centre centre = Centre::of(task.reach, id);
-  const bool periodic = Space::kMayBePeriodic && task.reach.images;
-  const int64_t last_slot = wanted.begin + wanted.length - 1;
-  lists.drain(warp_max(wanted.length), [&](int owner, uint32_t slot, const Key<ByIndex>& key) {
-    const uint32_t length = from_lane(wanted.length, owner);
-    if (slot / kWarp * kWarp >= length) return;
-    const Centre theirs = from_lane(centre, owner, periodic);
-    const int64_t last = from_lane(last_slot, owner);
-    const uint32_t position = periodic ? from_lane(own.position, owner) : 0;
-    if (slot < length) write_slot<Space>(task, output, theirs, position, last - slot, key.index());
+  // Half a warp to a row leaves fewer lanes idle than a whole one would.
+  constexpr int kTeam = TEAM;
+  const uint32_t size = rows.size();
+  with_outputs<Space>(task, output, [&](auto periodic, auto measured) {
+#pragma unroll 1
+    for (int owner = lane() / kTeam; owner < kWarp; owner += kWarp / kTeam) {
+      const Centre theirs = from_lane(centre, owner, decltype(periodic)::value);
+      const int64_t begin = from_lane(row.begin, owner);
+      const uint32_t length = from_lane(row.length, owner), found = from_lane(size, owner);
+      const uint32_t position = decltype(periodic)::value && decltype(measured)::value
+                                    ? from_lane(own.position, owner)
+                                    : 0;
+#pragma unroll 1
+      for (uint32_t i = lane() % kTeam; i < length; i += kTeam) {
+        const uint32_t point =
+            i < found ? LaneRows::column(owner)[i * LaneRows::kPitch].index() : kNoIndex;
+        write_slot<Space, decltype(periodic)::value, decltype(measured)::value>(
+            task, output, theirs, position, begin + i, point);
+      }
+    }
   });
 }
 
+// A tree moves the images, so that the atoms' own are no longer where Reach::homes says.
+PYG_KNN_INLINE bool has_homes(const RadiusTask& task) {
+  return task.reach.homes && !task.tree.boxes;
+}
+
+PYG_KNN_INLINE uint32_t query_count(const RadiusTask& task) {
+  return has_homes(task) ? task.reach.rows : task.search.y.size;
+}
+
 // Many queries may turn out to need no warp, so a warp looks at up to 32 of them.
-inline int64_t query_warps(const Search& search) {
+inline int64_t query_warps(const RadiusTask& task) {
   constexpr int64_t kEnoughWarps = 1 << 15;
-  return greater(ceil_div(search.y.size, kWarp), lesser<int64_t>(search.y.size, kEnoughWarps));
+  return greater(ceil_div(query_count(task), kWarp),
+                 lesser<int64_t>(query_count(task), kEnoughWarps));
 }
 
 // For a grid of query_warps() blocks. Calls `body(space, within, centre, span)` for each query
@@ -136,22 +171,24 @@ template <class Space, class Needed, class Body>
 __device__ __forceinline__ void each_warp_query(const RadiusTask& task, Needed needed, Body body) {
   __shared__ typename Space::Shared space_memory;
   const Search& search = task.search;
-  const auto position_of = [](int source) { return blockIdx.x + int64_t{source} * gridDim.x; };
-  const int64_t own = position_of(lane());
-  const uint32_t row =
-      own < search.y.size ? Centre::of(task.reach, search.y.id(own)).query : kNoIndex;
+  const int64_t place = blockIdx.x + int64_t{lane()} * gridDim.x;
+  uint32_t own = place, row = kNoIndex;
+  if (place < query_count(task)) {
+    if (has_homes(task)) own = task.reach.homes[place];
+    row = Centre::of(task.reach, search.y.id(own)).query;
+  }
   for_each_lane(ballot(row != kNoIndex && needed(row)), [&](int source) {
-    const uint32_t position = position_of(source);
+    const uint32_t position = from_lane(own, source);
     const int64_t example = search.y.example_at(position);
     const Centre centre = Centre::of(task.reach, search.y.id(position));
     Space space(search, task.tree, position, space_memory);
     body(space, Within<Space>::of(search, task.reach, space, position, example, centre.query),
-         centre, search.x.span_of(example));
+         centre, warp_span_of(search.x, example));
   });
 }
 
-// Calls `take(id, rank)` for the points inside the ball in the order that they are met, until there
-// are `most`, and for a few more. Returns how many it took.
+// Meets the points inside the ball, until there are `most` or a few more. For each tile it calls
+// `take(id, lanes that are inside, count so far)` in every lane. Returns the count.
 template <class Space, class Take>
 __device__ __forceinline__ uint32_t meet_points(Space& space, const Within<Space>& goal, Span span,
                                                 uint32_t most, uint32_t excluded, Take take) {
@@ -162,9 +199,8 @@ __device__ __forceinline__ uint32_t meet_points(Space& space, const Within<Space
     const Span tile = space.next([&](auto least) { return goal.wants(least); }, goal.reach());
     if (tile.size() == 0) break;
     const auto pair = space.own_pair(tile);
-    const bool inside = pair.id != excluded && goal.holds(pair);
-    const uint32_t lanes = ballot(inside);
-    if (inside) take(pair.id, count + rank_among(lanes));
+    const uint32_t lanes = ballot(pair.id != excluded && goal.holds(pair));
+    take(pair.id, lanes, count);
     count += __popc(lanes);
   }
   return count;
@@ -181,9 +217,8 @@ __global__ void __launch_bounds__(kWarp)
   each_warp_query<Space>(
       task, [](uint32_t) { return true; },
       [&](Space& space, const auto& goal, const Centre& centre, Span span) {
-        const uint32_t length =
-            length_from(search, meet_points(space, goal, span, full_count(search), kNoIndex,
-                                            [](uint32_t, uint32_t) {}));
+        const uint32_t length = length_from(
+            search, meet_points(space, goal, span, full_count(search), kNoIndex, [](auto...) {}));
         if (lane() == 0) counting.lengths[centre.query] = length;
         edges += length;
         widest = greater(widest, length);
@@ -201,14 +236,24 @@ __global__ void __launch_bounds__(kWarp)
   each_warp_query<Space>(
       task, is_long, [&](Space& space, const auto& goal, const Centre& centre, Span span) {
         const Row row = output.row(search, centre.query);
-        const auto write = [&](uint32_t id, uint32_t rank) {
+        // Points wait here until there is one for every lane to write.
+        __shared__ uint32_t waiting[2 * kWarp];
+        uint32_t rank = lane();
+        const auto write = [&](uint32_t found) {
+          __syncwarp();
+          const uint32_t id = rank < found ? waiting[rank % (2 * kWarp)] : kNoIndex;
+          __syncwarp();
           if (rank < row.length)
             write_slot<Space>(task, output, centre, goal.position, row.begin + rank, id);
+          rank += kWarp;
+        };
+        const auto take = [&](uint32_t id, uint32_t lanes, uint32_t count) {
+          if (lanes >> lane() & 1) waiting[(count + rank_among(lanes)) % (2 * kWarp)] = id;
+          if (count % kWarp + __popc(lanes) >= kWarp) write(kNoIndex);
         };
         const uint32_t found = meet_points(space, goal, span, row.length,
-                                           search.excluded(search.y.id(goal.position)), write);
-        for (uint32_t rank = found + lane(); rank < row.length; rank += kWarp)
-          write(kNoIndex, rank);
+                                           search.excluded(search.y.id(goal.position)), take);
+        while (rank - lane() < row.length) write(found);
       });
 }
 
@@ -245,36 +290,25 @@ void RadiusKernels<T, D>::count(const RadiusTask& task, const Counting& counting
     launch(count_lanes_kernel<Space<T, D>>, lane_warps(task.search, task.tree), kWarp, stream, task,
            counting);
   } else {
-    launch(count_warps_kernel<Space<T, D>>, query_warps(task.search), kWarp, stream, task,
-           counting);
+    launch(count_warps_kernel<Space<T, D>>, query_warps(task), kWarp, stream, task, counting);
   }
 }
 
 template <class T, int D>
-void RadiusKernels<T, D>::write(const RadiusTask& task, const RadiusOutput& output, uint32_t widest,
-                                bool share_traversal, Stream stream) {
+void RadiusKernels<T, D>::write(const RadiusTask& task, const RadiusOutput& output, LaneShare lanes,
+                                Stream stream) {
   using S = Space<T, D>;
-  uint32_t written = 0;
-  const auto run_lanes = [&](auto slots) {
-    written = slots();
-    launch(write_lanes_kernel<S, slots()>, lane_warps(task.search, task.tree), kWarp, stream, task,
-           output);
-  };
-  if (share_traversal) {
-    // Every list size costs compile time, so only three dimensions get all of them.
-    if constexpr (D == 3) {
-      if (widest <= 32) run_lanes(std::integral_constant<int, 32>{});
-      if (widest > 64) run_lanes(std::integral_constant<int, 96>{});
-    }
-    if (written == 0) run_lanes(std::integral_constant<int, 64>{});
+  if (lanes.widest > 0) {
+    const int slots = LaneRows::slots_for(lanes.widest, lanes.spare);
+    launch_with_memory(write_lanes_kernel<S>, lane_warps(task.search, task.tree), kWarp,
+                       slots * LaneRows::kSlotBytes, stream, task, output, lanes.widest, slots);
   }
-  if (widest <= written) return;
+  if (task.search.k <= lanes.widest) return;
+  auto kernel = write_scans_kernel<S>;
   if constexpr (D > 0) {
-    if (task.tree.boxes)
-      return launch(write_walks_kernel<S>, query_warps(task.search), kWarp, stream, task, output,
-                    written);
+    if (task.tree.boxes) kernel = write_walks_kernel<S>;
   }
-  launch(write_scans_kernel<S>, query_warps(task.search), kWarp, stream, task, output, written);
+  launch(kernel, query_warps(task), kWarp, stream, task, output, lanes.widest);
 }
 
 }  // namespace pyg_knn

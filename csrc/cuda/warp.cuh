@@ -1,6 +1,7 @@
 // Warp-wide primitives. All 32 lanes make every call.
 #pragma once
 
+#include "core/cloud.h"
 #include "core/key.h"
 
 namespace pyg_knn {
@@ -67,6 +68,56 @@ template <class Body>
 __device__ __forceinline__ void for_each_lane(uint32_t lanes, Body body) {
   for (; lanes; lanes &= lanes - 1) body(__ffs(lanes) - 1);
 }
+
+// Cloud::span_of, for an example that all lanes share. They cut a batch vector in 32 at each step.
+__device__ __forceinline__ Span warp_span_of(const Cloud& cloud, int64_t example) {
+  if (!cloud.batch) return cloud.span_of(example);
+  Span span{0, 0};
+  for (int shift = (31 - __clz(cloud.size | 1)) / 5 * 5; shift >= 0; shift -= 5) {
+    const auto holds = [&](uint32_t first, auto test) {
+      const int64_t last = first + (int64_t{lane() + 1} << shift) - 1;
+      return last < cloud.size && test(cloud.batch[last]);
+    };
+    const bool before = holds(span.begin, [&](int64_t value) { return value < example; });
+    const bool up_to = holds(span.end, [&](int64_t value) { return value <= example; });
+    span.begin += __popc(ballot(before)) << shift;
+    span.end += __popc(ballot(up_to)) << shift;
+  }
+  return span;
+}
+
+// The top of a stack of keys in shared memory, Pitch bytes apart. A push is a store and one
+// addition. From C++, the compiler would work the address out afresh each time.
+template <class T, int Pitch>
+class SharedStack {
+ public:
+  __device__ __forceinline__ explicit SharedStack(Key<T>* top)
+      : address_(__cvta_generic_to_shared(top)) {}
+
+  __device__ __forceinline__ void push(Key<T> key) {
+    if constexpr (std::is_same_v<T, ByIndex>) {
+      asm volatile("st.shared.u32 [%0], %1;" ::"r"(address_), "r"(key.index()) : "memory");
+    } else if constexpr (std::is_same_v<T, float>) {
+      asm volatile("st.shared.u64 [%0], %1;" ::"r"(address_), "l"(key.bits) : "memory");
+    } else {
+      asm volatile("st.shared.f64 [%0], %1; st.shared.u32 [%0 + 8], %2;" ::"r"(address_),
+                   "d"(key.distance()), "r"(key.index())
+                   : "memory");
+    }
+    address_ += Pitch;
+  }
+
+  __device__ __forceinline__ void pop(int count) { address_ -= count * Pitch; }
+  __device__ __forceinline__ bool reaches(Key<T>* slot) const {
+    return address_ >= SharedStack(slot).address_;
+  }
+  __device__ __forceinline__ uint32_t count_from(Key<T>* bottom) const {
+    return (address_ - SharedStack(bottom).address_) / Pitch;
+  }
+
+ private:
+  uint32_t address_;
+};
 
 // The largest of values that are negative only where they are to be ignored, and never NaN.
 template <class T>

@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 
 class Images(NamedTuple):
     cloud: Cloud
-    records: Tensor  # int32 [images, 4]: the shift, then the atom, which is negative for a copy
+    records: Tensor  # int32: an Image for each, and then each atom's home
     pairs: int
     largest: int
 
@@ -86,7 +86,7 @@ class Crystals:
         )
 
     def tiling(self, cause: str, halo: float, halos: Tensor | None = None) -> Tiling:
-        """Checks the input. `halos` has one for each position; errors blame their size on `cause`."""
+        """Checks the input. `halos` has one for each position; errors blame them on `cause`."""
         atoms, backend = self.atoms, self.backend
         offsets = torch.empty(atoms.size + 1, dtype=torch.int64, device=self.device)
         rest = (self.dtype == torch.float64, self.cells, halo, address(halos), address(offsets))
@@ -108,7 +108,7 @@ class Crystals:
         if count > min(checks.MOST_POINTS, memory.capacity(device) // BYTES_PER_IMAGE):
             raise memory.too_many(count, device, noun)
         points = memory.allocate((count, 3), self.dtype, device, count, noun)
-        records = memory.allocate((count, 4), torch.int32, device, count, noun)
+        records = memory.allocate((4 * count + self.atoms.size,), torch.int32, device, count, noun)
         batch = None
         if survey.largest < self.atoms.size or self.cells[3] or self.cells[4]:
             batch = memory.allocate((count,), torch.int64, device, count, noun)
@@ -116,6 +116,7 @@ class Crystals:
             tiling.fields,
             address(points),
             address(records),
+            address(records) + 16 * count,
             address(batch),
             count,
             self.backend.stream(),

@@ -78,8 +78,9 @@ class PeriodicSearch:
         own = Self.ORDINARY if self.loop else Self.SKIPPED
         search = Search(crystals.backend, cloud, cloud, cloud.size if cap is None else cap, own=own)
         search.radii = radii
-        atoms = address(crystals.given)
-        reach = (r, atoms, atoms, crystals.atoms.size, address(images.records), crystals.cells)
+        atoms, records = address(crystals.given), address(images.records)
+        homes = records + 16 * cloud.size
+        reach = (r, atoms, atoms, crystals.atoms.size, records, homes, crystals.cells)
         return Rows(search, reach, images.pairs, images.largest)
 
     def _candidates(
@@ -87,15 +88,15 @@ class PeriodicSearch:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Padded tables of atoms, shifts and exact sums, with each atom's k nearest among them."""
         cloud, size = images.cloud, self.crystals.atoms.size
-        wrapped = (images.records[:, 3] >= 0).nonzero()[:, 0]
+        wrapped = images.records[4 * cloud.size :]
         batch = None if cloud.batch is None else cloud.batch[wrapped]
         queries = Cloud("pos", "", cloud.points[wrapped], batch, None, self.dtype)
-        queries.ids = images.records[wrapped, 3]
+        queries.ids = self.crystals.atoms.ids
         search = Search(self.crystals.backend, cloud, queries, k + (not self.loop))
         survey = search.survey()
         rows = self._rows(images, None, r, radii)
         if survey.widest == search.k:
-            rows.shrink(search.last_keys(survey, size))
+            rows.shrink(search.last_keys(survey))
 
         bytes_per_slot = 2 * self.bytes_per_edge  # with the sort
         width = max(rows.count(bytes_per_slot)[1], 1)
@@ -105,8 +106,6 @@ class PeriodicSearch:
             memory.allocate((size, width, *more), dtype, self.device, size * width)
             for more, dtype in [((), torch.int64), ((3,), self.dtype), ((), self.dtype)]
         )
-        if queries.size < size:  # non-finite atoms have no image to write their rows
-            index.fill_(-1), sums.fill_(torch.inf)
         output = (address(index), 0, address(sums), 0, 0)
         rows.kernels.write(output, address(shift), not self.source_to_target, width)
         return index, shift, sums

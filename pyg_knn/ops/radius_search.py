@@ -13,7 +13,7 @@ from pyg_knn.ops.cloud import Cloud, address, dense
 from pyg_knn.ops.search import Search, Self, edge_rows
 from pyg_knn.ops.survey import Survey
 
-NO_CELLS = (0, 0, 0, False, False)
+NO_IMAGES = (0, 0, (0, 0, 0, False, False))
 
 
 def checked_radii(r: float, radii: Tensor | None, queries: Cloud) -> Tensor | None:
@@ -70,6 +70,7 @@ class RadiusSearch(Search):
         radii: Tensor | None,
         keeps_nearest: bool,
         batch_size: int | None,
+        *,
         own: Self = Self.ORDINARY,
     ) -> None:
         k = points.size if cap is None else cap
@@ -78,7 +79,7 @@ class RadiusSearch(Search):
         self.keeps_nearest = keeps_nearest and k < points.size
         # Sorting a batch replaces a cloud's points, and the kernels need these too.
         self.given = (points.points, queries.points)
-        self.reach = (r, address(points.points), address(queries.points), queries.size, 0, NO_CELLS)
+        self.reach = (r, address(points.points), address(queries.points), queries.size, *NO_IMAGES)
 
     def edges(self, neighbour_row: int) -> Tensor:
         is_plain = self.radii is None and not self.points.is_ragged and not self.queries.is_ragged

@@ -122,9 +122,9 @@ class Search:
         scratch = memory.scratch(kernels.knn_scratch_bytes(fields, path), self.device)
         kernels.knn(fields, path, output, address(scratch), self.stream)
 
-    def last_keys(self, survey: Survey, rows: int | None = None) -> Tensor:
+    def last_keys(self, survey: Survey) -> Tensor:
         """The k-th key of each row, as csrc/core/key.h stores it. Needs a row that long."""
-        keys = self.points.points.new_empty(rows or self.queries.size, 2)
+        keys = self.points.points.new_empty(self.queries.size, 2)
         self.run(survey, (0, 0, 0, 0, address(keys)))
         return keys
 
