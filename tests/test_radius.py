@@ -30,7 +30,7 @@ def test_hard_clouds(path_device, shape):
 
 
 @pytest.mark.parametrize(
-    "cap", [1, 7, 8, 32, 33, 64, 87, 88, 128, 129, 183, 184, 512, 513, 1100, None]
+    "cap", [1, 7, 8, 32, 33, 64, 95, 96, 128, 129, 255, 256, 512, 513, 1100, None]
 )
 def test_every_list_size(path_device, cap):
     x, y = CLOUDS["lattice"](2500, 2), CLOUDS["lattice"](45, 2) * 7

@@ -94,10 +94,10 @@ inline void bind_radius(py::module_& module) {
   module.def(
       "write_images",
       [](const TilingFields& tiling, Address points, Address images, Address homes, Address batch,
-         uint32_t count, Address stream) {
+         uint32_t count, uint32_t widest, Address stream) {
         write_images(to_tiling(tiling),
                      {at(points), at<Image>(images), at<uint32_t>(homes), at<int64_t>(batch)},
-                     count, at(stream));
+                     count, widest, at(stream));
       },
       Unlocked());
 }

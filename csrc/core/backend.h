@@ -71,7 +71,9 @@ std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& r
                                             uint64_t pairs, uint32_t largest,
                                             std::optional<Path> path, Stream stream);
 
-void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images, Stream stream);
+// The counts are the survey's, and not zero.
+void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images,
+                  uint32_t widest, Stream stream);
 
 // quotas[example] = its number of picks.
 void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, Stream stream);

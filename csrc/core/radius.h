@@ -49,31 +49,44 @@ struct Centre {
                                  Vec3::load<T>(reach.y, query), between);
   }
 
-  // A periodic table gets sums, to be ranked; a plain one gets true distances.
-  template <class T, bool MayBePeriodic = true>
-  PYG_KNN_INLINE T distance(const Reach& reach, int dim, int64_t example, uint32_t id) const {
-    if (id == kNoIndex) return kInfinity<T>;
-    if (MayBePeriodic && reach.images) return periodic_sum<T>(reach, example, id);
-    const T* point = static_cast<const T*>(reach.x) + int64_t{id} * dim;
+  // With a bound `D` on the coordinates, a plain search takes no branch here, so that a GPU can
+  // overlap the loads for several points.
+  template <class T, bool MayBePeriodic = true, int D = 0>
+  PYG_KNN_INLINE T sum_with(const Reach& reach, int dim, int64_t example, uint32_t id) const {
+    const bool pads = id == kNoIndex;
+    if (MayBePeriodic && reach.images)
+      return pads ? kInfinity<T> : periodic_sum<T>(reach, example, id);
+    if (D == 0 && pads) return kInfinity<T>;
     const T* own = static_cast<const T*>(reach.y) + int64_t{query} * dim;
+    const T* point = pads ? own : static_cast<const T*>(reach.x) + int64_t{id} * dim;
     T sum = 0;
-    for (int c = 0; c < dim; ++c) sum = add_term(sum, point[c] - own[c]);
-    return true_distance(sum, false);
+    for (int c = 0; c < (D ? D : dim); ++c) sum = add_term(sum, c < dim ? point[c] - own[c] : 0);
+    return pads ? kInfinity<T> : sum;
   }
 
-  // Writes all of a slot but its distance. kNoIndex pads a table.
+  // A periodic table gets sums, to be ranked; a plain one gets true distances.
+  template <class T>
+  static PYG_KNN_INLINE T distance(const RadiusOutput& output, T sum) {
+    return output.shifts ? sum : true_distance(sum, false);
+  }
+
+  // kNoIndex pads a table.
+  template <bool MayBePeriodic = true>
+  PYG_KNN_INLINE Image neighbour(const Reach& reach, uint32_t id) const {
+    if (!MayBePeriodic || !reach.images || id == kNoIndex) return {{}, id};
+    const Image image = reach.images[id];
+    return {{image.shift[0] - shift[0], image.shift[1] - shift[1], image.shift[2] - shift[2]},
+            image.atom()};
+  }
+
+  // Writes all of a slot but its distance.
   template <class T, bool MayBePeriodic = true>
-  PYG_KNN_INLINE void write(const Reach& reach, const RadiusOutput& output, int64_t slot,
-                            uint32_t id) const {
-    if (MayBePeriodic && reach.images && id != kNoIndex) {
-      const Image image = reach.images[id];
-      id = image.atom();
-      for (int a = 0; a < 3; ++a) {
-        const int32_t between = image.shift[a] - shift[a];
-        static_cast<T*>(output.shifts)[3 * slot + a] = output.reversed ? -between : between;
-      }
+  PYG_KNN_INLINE void write(const RadiusOutput& output, int64_t slot, Image neighbour) const {
+    for (int a = 0; a < 3 && MayBePeriodic && output.shifts; ++a) {
+      static_cast<T*>(output.shifts)[3 * slot + a] =
+          output.reversed ? -neighbour.shift[a] : neighbour.shift[a];
     }
-    output.neighbours[slot] = int32_t(id);
+    output.neighbours[slot] = int32_t(neighbour.tag);
     if (output.centres) output.centres[slot] = query;
   }
 };
@@ -85,7 +98,7 @@ template <class T>
 struct Ball {
   T sure, outer;
 
-  static PYG_KNN_INLINE Ball empty() { return {-1, -2}; }
+  static PYG_KNN_INLINE Ball empty() { return {0, -1}; }
 
   // `point` is the query as the search has it.
   template <bool MayBePeriodic = true>

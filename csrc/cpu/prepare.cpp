@@ -39,7 +39,7 @@ void unit_vectors(const void* vectors, void* units, int64_t count, int dim, bool
   });
 }
 
-void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, Stream) {
+void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, uint32_t, Stream) {
   constexpr int64_t kStep = 1024;
   const Cloud& atoms = tiling.atoms;
   with_scalar(tiling.is_double, [&](auto scalar) {

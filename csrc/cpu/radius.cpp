@@ -132,13 +132,14 @@ class CpuRadiusSearch : public RadiusSearch {
     const Reach reach = reach_;
     const Row row = output.row(search_, centre.query);
     found = lesser(found, row.length);
-    for (uint32_t i = 0; i < found; ++i) centre.write<T>(reach, output, row.begin + i, ids[i]);
+    for (uint32_t i = 0; i < found; ++i)
+      centre.write<T>(output, row.begin + i, centre.neighbour(reach, ids[i]));
     for (uint32_t i = found; i < row.length; ++i)
-      centre.write<T>(reach, output, row.begin + i, kNoIndex);
+      centre.write<T>(output, row.begin + i, {{}, kNoIndex});
     if (!output.distances) return;
     for (uint32_t i = 0; i < row.length; ++i) {
-      static_cast<T*>(output.distances)[row.begin + i] =
-          centre.distance<T>(reach, search_.dim, example, i < found ? ids[i] : kNoIndex);
+      static_cast<T*>(output.distances)[row.begin + i] = Centre::distance(
+          output, centre.sum_with<T>(reach, search_.dim, example, i < found ? ids[i] : kNoIndex));
     }
   }
 

@@ -85,15 +85,9 @@ struct Claim {
   }
 };
 
-#ifndef FEW
-#define FEW 4
-#endif
-#ifndef HELD
-#define HELD 8
-#endif
 // The points of each thread. Few warps with many each have less to tell each other.
 template <class T, int D>
-inline constexpr int kHeld = D > 0 && sizeof(Site<T, D>) <= 24 ? HELD : 4;
+inline constexpr int kHeld = D > 0 && sizeof(Site<T, D>) <= 24 ? 8 : 4;
 
 template <class T, int D>
 inline constexpr int kMostPickThreads = (sizeof(Site<T, D>) <= 24 ? 4096 : 1024) / kHeld<T, D>;
@@ -121,8 +115,9 @@ struct Contenders {
   __device__ __forceinline__ uint32_t pick(const Sites& cloud, uint32_t start, Key<T> limit,
                                            uint32_t wanted, int64_t* picks) {
     // Up to this many warps, each thread reads all their keys sooner than a warp reduces them.
-    return blockDim.x <= FEW * kWarp ? run<FEW>(cloud, start, limit, wanted, picks)
-                                     : run<kWarp>(cloud, start, limit, wanted, picks);
+    constexpr int kFew = 4;
+    return blockDim.x <= kFew * kWarp ? run<kFew>(cloud, start, limit, wanted, picks)
+                                      : run<kWarp>(cloud, start, limit, wanted, picks);
   }
 
  private:

@@ -1,7 +1,7 @@
 // A goal tells a list what to collect: which boxes and points to take, and by which key.
 //
 //   wants(least, worst)   whether a box may hold a key that beats the list's worst
-//   sift(space, j, take)  for a lane's list: calls `take(key)` for those of kPairStep pairs to keep
+//   sift(pair, take)      for a lane's list: calls `take(key)` for the pairs of a step to keep
 //   reach()               for a lane's list: the largest sum that it takes
 //   tighten(worst)        for a lane's list: tells it of a new worst key
 //   holds(pair, worst)    for a warp's list: whether a pair whose key beats the worst is taken
@@ -27,11 +27,11 @@ struct Nearest {
   __device__ __forceinline__ T reach(Key<T> worst) const { return worst.distance(); }
   __device__ __forceinline__ void tighten(Key<T> worst) { limit = worst.distance(); }
 
-  template <class Space, class Take>
-  __device__ __forceinline__ void sift(const Space& space, int j, Take take) const {
+  template <class Pairs, class Take>
+  __device__ __forceinline__ void sift(Pairs pair, Take take) const {
     Pair<T> pairs[kPairStep];
 #pragma unroll
-    for (int n = 0; n < kPairStep; ++n) pairs[n] = space.shared_pair(j + n);
+    for (int n = 0; n < kPairStep; ++n) pairs[n] = pair(n);
 #pragma unroll
     for (int n = 0; n < kPairStep; ++n) {
       if (pairs[n].distance <= limit) take(key(pairs[n]));
@@ -49,6 +49,7 @@ struct Within {
   const Reach& extent;
   uint32_t position;  // of the query
   Ball<T> ball;
+  Bits<T> band_width = 0;    // set by only_if
   uint32_t last = kNoIndex;  // only lower indices are of use
 
   static __device__ __forceinline__ Within of(const Search& search, const Reach& reach,
@@ -62,7 +63,8 @@ struct Within {
   }
 
   __device__ __forceinline__ Within only_if(bool active) const {
-    return {search, extent, position, active ? ball : Ball<T>::empty()};
+    const Ball<T> own = active ? ball : Ball<T>::empty();
+    return {search, extent, position, {held(own.sure), held(own.outer)}, held(own.band_width())};
   }
 
   __device__ __forceinline__ Key<ByIndex> key(Pair<T> pair) const { return {pair.id}; }
@@ -76,31 +78,46 @@ struct Within {
   __device__ __forceinline__ T reach(Key<ByIndex> = {}) const { return ball.outer; }
   __device__ __forceinline__ void tighten(Key<ByIndex> worst) { last = worst.index(); }
 
-  template <bool HasLast = true, class Take>
-  __device__ __forceinline__ void sift(const Space& space, int j, Take take) const {
+  template <class Pairs, class Take>
+  __device__ __forceinline__ void sift(Pairs pair, Take take) const {
+    const auto take_if_sure = [&](Pair<T> own) {
+      if ((own.distance < ball.sure) & (own.id < last)) take(key(own));
+    };
+    each_pair(pair, take_if_sure, [&](Pair<T> own) { take(key(own)); });
+  }
+
+  template <class Pairs>
+  __device__ __forceinline__ void count(Pairs pair, uint32_t& count) const {
+    const auto count_if_sure = [&](Pair<T> own) {
+      // A float that a GPU has computed is never a negative NaN.
+      count += sizeof(T) == 4 ? ball.depth(own.distance) >> 31 : own.distance < ball.sure;
+    };
+    each_pair(pair, count_if_sure, [&](Pair<T>) { ++count; });
+  }
+
+ private:
+  // Calls `unless_banded` for each pair of a step in turn. If one of them may be in the band, it
+  // calls `inside` instead, for those that are inside.
+  template <class Pairs, class Quick, class Inside>
+  __device__ __forceinline__ void each_pair(Pairs pair, Quick unless_banded, Inside inside) const {
     Pair<T> pairs[kPairStep];
-#pragma unroll
-    for (int n = 0; n < kPairStep; ++n) pairs[n] = space.shared_pair(j + n);
     Bits<T> least_depth = ~Bits<T>{};
 #pragma unroll
-    for (int n = 0; n < kPairStep; ++n)
+    for (int n = 0; n < kPairStep; ++n) {
+      pairs[n] = pair(n);
       least_depth = lesser(least_depth, ball.depth(pairs[n].distance));
-    // Either way the points are taken in order.
-    if (__builtin_expect(least_depth >= ball.band_width(), 1)) {
+    }
+    if (__builtin_expect(least_depth >= band_width, 1)) {
 #pragma unroll
-      for (int n = 0; n < kPairStep; ++n) {
-        if ((pairs[n].distance < ball.sure) & (!HasLast || pairs[n].id < last)) take(key(pairs[n]));
-      }
+      for (int n = 0; n < kPairStep; ++n) unless_banded(pairs[n]);
       return;
     }
 #pragma unroll 1
     for (int n = 0; n < kPairStep; ++n) {
-      const Pair<T> pair = space.shared_pair(j + n);
-      if (holds(pair)) take(key(pair));
+      if (holds(pair(n))) inside(pair(n));
     }
   }
 
- private:
   // This is rare, so it looks its query up again to save registers.
   __device__ __forceinline__ bool settle(Pair<T> pair) const {
     return Ball<T>::template settle<Space::kMayBePeriodic>(

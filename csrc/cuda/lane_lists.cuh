@@ -34,7 +34,7 @@ class LaneLists {
   __device__ __forceinline__ bool is_due() const { return any_waiting(kBatch); }
 
   __device__ __forceinline__ bool any_waiting(int count) const {
-    return any_lane(top_.reaches(shared_.waiting[count]));
+    return any_lane(top_.reaches(Top(shared_.waiting[count])));
   }
 
   __device__ __forceinline__ void merge() {
@@ -86,24 +86,18 @@ class LaneLists {
 template <class Space, class Lists, class Goal>
 __device__ __forceinline__ void collect_lanes(Space& space, Lists& lists, Goal goal, bool active) {
   auto reach = warp_max_distance(goal.reach());
-  for (;;) {
-    const Span tile =
-        space.next([&](auto least) { return active && goal.wants(least, lists.worst()); }, reach);
-    if (tile.size() == 0) return;
-    const int count = space.share(tile, reach);
-    for (int j = 0; j < count; j += kPairStep) {
-      goal.sift(space, j, [&](auto key) { lists.add(key); });
-      if (!lists.is_due()) continue;
-      lists.merge();
-      if (active) goal.tighten(lists.worst());
-      if constexpr (Goal::kByIndex) {
-        if (space.in_index_order() && !any_lane(active && lists.worst().index() == kNoIndex))
-          return;
-      } else {
-        reach = warp_max_distance(goal.reach());
-      }
-    }
-  }
+  const auto wants = [&](auto least) { return active && goal.wants(least, lists.worst()); };
+  const auto busy = [&] {
+    return !Goal::kByIndex || !space.in_index_order() ||
+           any_lane(active && lists.worst().index() == kNoIndex);
+  };
+  space.each_step(wants, reach, busy, [&](auto pair) {
+    goal.sift(pair, [&](auto key) { lists.add(key); });
+    if (!lists.is_due()) return;
+    lists.merge();
+    if (active) goal.tighten(lists.worst());
+    if constexpr (!Goal::kByIndex) reach = warp_max_distance(goal.reach());
+  });
 }
 
 }  // namespace pyg_knn

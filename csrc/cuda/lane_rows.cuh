@@ -16,24 +16,24 @@ class LaneRows {
   static constexpr int kPitch = kWarp + 1;
   static constexpr int kSlotBytes = kPitch * sizeof(Key<ByIndex>);
 
-  // For rows of up to `widest`, that may run `spare` past it before they are cut.
-  static constexpr int slots_for(uint32_t widest, uint32_t spare) {
-    return round_up(widest + spare + kPairStep, kBlock);
+  // For rows of up to `widest`, that may run `spare` past it before they are cut back. Without a
+  // spare, a lane must meet no more than its row and the excluded point.
+  static PYG_KNN_INLINE constexpr int slots_for(uint32_t widest, uint32_t spare) {
+    return round_up(widest + (spare ? spare + kPairStep : 1), kBlock);
   }
 
-  // The block has `slots` of dynamic shared memory.
-  __device__ __forceinline__ LaneRows(int slots, uint32_t wanted, uint32_t excluded, bool in_order)
+  // The block has slots_for(widest, spare) of dynamic shared memory.
+  __device__ __forceinline__ LaneRows(uint32_t widest, uint32_t spare, uint32_t wanted,
+                                      uint32_t excluded, bool in_order)
       : wanted_(wanted),
         excluded_(excluded),
         in_order_(in_order),
         top_(column(lane())),
-        full_(slots - kPairStep + 1) {}
+        full_(top_.above(spare ? slots_for(widest, spare) - kPairStep + 1 : kNever)) {}
 
   __device__ __forceinline__ Key<ByIndex> worst() const { return worst_; }
   __device__ __forceinline__ void add(Key<ByIndex> key) { top_.push(key); }
-  __device__ __forceinline__ bool is_due() const {
-    return any_lane(top_.reaches(column(0) + full_ * kPitch));
-  }
+  __device__ __forceinline__ bool is_due() const { return any_lane(top_.reaches(full_)); }
 
   // Sorts the rows and cuts them to what is wanted.
   __device__ __forceinline__ void merge() {
@@ -69,11 +69,13 @@ class LaneRows {
  private:
   using Top = SharedStack<ByIndex, kSlotBytes>;
 
+  static constexpr int kNever = 1 << 16;
+
   const uint32_t wanted_, excluded_;
   const bool in_order_;
   Key<ByIndex> worst_ = no_key<ByIndex>();
   Top top_;
-  const int full_;  // a row this long has no room for another step
+  const Top full_;  // a row this long has no room for another step
 };
 
 }  // namespace pyg_knn

@@ -53,16 +53,18 @@ __global__ void unit_vectors_kernel(const T* vectors, T* units, int64_t count, i
   if (i < count) to_unit_vector(vectors + i * dim, dim, units + i * dim);
 }
 
+// A `team` of threads for each atom.
 template <class T>
-__global__ void images_kernel(Tiling tiling, TilingOutput output, uint32_t images) {
-  const int64_t slot = global_thread();
-  if (slot >= images) return;
-  const uint32_t position = equal_range(tiling.offsets, tiling.atoms.size + 1, slot).end - 1;
+__global__ void images_kernel(Tiling tiling, TilingOutput output, uint32_t team) {
+  const int64_t position = global_thread() / team;
+  uint32_t n = global_thread() % team;
+  if (position >= tiling.atoms.size || n >= tiling.offsets[position + 1] - tiling.offsets[position])
+    return;
   const int64_t example = tiling.atoms.example_at(position);
   const Cell cell = Cell::of<T>(tiling.cells, example);
   const ImageBox box = Fractions(cell).images_of(Vec3::load<T>(tiling.atoms.points, position),
                                                  tiling.halo_at(position));
-  output.write<T>(tiling, cell, box, position, example, slot - tiling.offsets[position]);
+  for (; n < box.size(); n += team) output.write<T>(tiling, cell, box, position, example, n);
 }
 
 __global__ void quotas_kernel(Sampling sampling, int64_t* quotas, uint32_t examples) {
@@ -109,10 +111,13 @@ template std::optional<Survey> survey(const Tiling&, int64_t, void*, Stream);
 template std::optional<Survey> survey(const Sampling&, int64_t, void*, Stream);
 
 void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images,
-                  Stream stream) {
+                  uint32_t widest, Stream stream) {
+  constexpr uint32_t kMostEach = 1024;  // images for one thread
+  const int64_t atoms = tiling.atoms.size,
+                team = greater(images / atoms, ceil_div(widest, kMostEach));
   with_scalar(tiling.is_double, [&](auto scalar) {
-    launch(images_kernel<decltype(scalar)>, ceil_div(images, kThreads), kThreads, stream, tiling,
-           output, images);
+    launch(images_kernel<decltype(scalar)>, ceil_div(atoms * team, kThreads), kThreads, stream,
+           tiling, output, team);
   });
 }
 

@@ -10,10 +10,6 @@
 namespace pyg_knn {
 namespace {
 
-uint32_t knob(const char* name, uint32_t value) {
-  return getenv(name) ? atoi(getenv(name)) : value;
-}
-
 struct Add {
   __device__ int64_t operator()(int64_t a, int64_t b) const { return a + b; }
   __device__ Tally operator()(Tally a, Tally b) const {
@@ -115,17 +111,16 @@ class CudaRadiusSearch : public RadiusSearch {
 
   // Every warp takes shared memory for the widest row, and the less it takes, the more warps run.
   LaneShare lane_share(uint32_t widest, bool is_table) const {
-    const uint32_t kAlwaysFine = knob("FINE", 87), kMost = knob("MOST", 183),
-                   kLeastSpare = knob("SPARE", 16), kMostSpare = knob("MSPARE", 48);
-    const uint32_t mean = counted_.edges / reach_.rows;
+    constexpr uint32_t kAlwaysFine = 95, kMost = LaneShare::kWidest, kLeastSpare = 8;
+    const uint32_t mean = is_table ? widest : counted_.edges / reach_.rows;
     if (mean > kMost) return {};
-    if (widest > kMost && (is_table && !counted_.edges)) return {};
-    const uint32_t most = lesser(greater(kAlwaysFine, 2 * mean), kMost);
-    if (counted_.edges && widest > most) return {most, 1};
-    // The query itself takes a slot. Only a cap turns more points away.
-    if (!is_table && widest < search_.k) return {widest, 1};
-    const bool crowded = is_table || 4 * mean > 3 * widest;
-    return {widest, crowded ? lesser(greater(widest, kLeastSpare), kMostSpare) : kLeastSpare};
+    if (const uint32_t most = lesser(greater(kAlwaysFine, 2 * mean), kMost); widest > most)
+      return {most, 0};
+    // Only a cap, or a table's width, turns points away.
+    if (!is_table && widest < search_.k) return {widest, 0};
+    // Cutting rows back is slow, and so is running fewer warps.
+    const bool mostly_full = 4 * mean > 3 * widest;
+    return {widest, mostly_full ? LaneShare::kMostSpare : kLeastSpare};
   }
 
   bool is_short() const { return reach_.rows <= kMostShortRows; }

@@ -22,6 +22,8 @@ struct Counting {
 
 // The rows that a warp writes 32 at a time. It takes the longer ones singly.
 struct LaneShare {
+  static constexpr uint32_t kWidest = 255, kMostSpare = 32;
+
   uint32_t widest;
   uint32_t spare;  // how far past that a row may grow before it is cut back
 };

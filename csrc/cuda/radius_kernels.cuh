@@ -8,9 +8,6 @@
 #include "cuda/lane_query.cuh"
 #include "cuda/lane_rows.cuh"
 #include "cuda/radius.cuh"
-#ifndef TEAM
-#define TEAM 16
-#endif
 #include "cuda/warp_list.cuh"
 
 namespace pyg_knn {
@@ -54,14 +51,10 @@ __global__ void __launch_bounds__(kWarp)
   own.each_example(space, !within.ball.is_empty(), [&](bool active) {
     const auto goal = within.only_if(active);
     const auto reach = warp_max_distance(goal.reach());
-    while (any_lane(active && count < full_count(search))) {
-      const Span tile = space.next(
-          [&](auto least) { return count < full_count(search) && goal.wants(least); }, reach);
-      if (tile.size() == 0) break;
-      const int shared = space.share(tile, reach);
-      for (int j = 0; j < shared; j += kPairStep)
-        goal.template sift<false>(space, j, [&](auto) { ++count; });
-    }
+    const uint32_t full = active ? full_count(search) : 0;
+    space.each_step([&](auto least) { return count < full && goal.wants(least); }, reach,
+                    [&] { return any_lane(count < full); },
+                    [&](auto pair) { goal.count(pair, count); });
   });
   const uint32_t length = length_from(search, count);
   if (row != kNoIndex) counting.lengths[row] = length;
@@ -76,17 +69,38 @@ __device__ __forceinline__ Centre from_lane(const Centre& centre, int source, bo
   return theirs;
 }
 
+// All that a slot needs from memory, so that the loads of several can be under way at once.
 template <class Space, bool MayBePeriodic = Space::kMayBePeriodic, bool MayMeasure = true>
-__device__ __forceinline__ void write_slot(const RadiusTask& task, const RadiusOutput& output,
-                                           const Centre& centre, uint32_t position, int64_t slot,
-                                           uint32_t id) {
+struct Slot {
   using T = typename Space::Scalar;
-  centre.write<T, MayBePeriodic>(task.reach, output, slot, id);
-  if (!MayMeasure || !output.distances) return;
-  const int64_t example =
-      MayBePeriodic && task.reach.images ? task.search.y.example_at(position) : 0;
-  static_cast<T*>(output.distances)[slot] =
-      centre.distance<T, MayBePeriodic>(task.reach, task.search.dim, example, id);
+
+  Image neighbour;
+  T sum;
+
+  static __device__ __forceinline__ Slot of(const RadiusTask& task, const RadiusOutput& output,
+                                            const Centre& centre, uint32_t position, uint32_t id) {
+    Slot slot{centre.neighbour<MayBePeriodic>(task.reach, id)};
+    if (!MayMeasure || !output.distances) return slot;
+    const int64_t example =
+        MayBePeriodic && task.reach.images ? task.search.y.example_at(position) : 0;
+    slot.sum =
+        centre.sum_with<T, MayBePeriodic, Space::kDim>(task.reach, task.search.dim, example, id);
+    return slot;
+  }
+
+  __device__ __forceinline__ void write(const RadiusOutput& output, const Centre& centre,
+                                        int64_t place) const {
+    centre.write<T, MayBePeriodic>(output, place, neighbour);
+    if (MayMeasure && output.distances)
+      static_cast<T*>(output.distances)[place] = Centre::distance(output, sum);
+  }
+};
+
+template <class Space>
+__device__ __forceinline__ void write_slot(const RadiusTask& task, const RadiusOutput& output,
+                                           const Centre& centre, uint32_t position, int64_t place,
+                                           uint32_t id) {
+  Slot<Space>::of(task, output, centre, position, id).write(output, centre, place);
 }
 
 // Calls `body` with two constants: whether there are shifts to write, and distances.
@@ -102,24 +116,24 @@ __device__ __forceinline__ void with_outputs(const RadiusTask& task, const Radiu
   with_distances(std::false_type{});
 }
 
-// Takes lane_warps() blocks with `slots` of LaneRows, and writes the rows of up to `widest`.
+// Takes lane_warps() blocks with the memory of their LaneRows.
 template <class Space>
 __global__ void __launch_bounds__(kWarp, Space::kLean ? 16 : 1)
     write_lanes_kernel(const __grid_constant__ RadiusTask task,
-                       const __grid_constant__ RadiusOutput output, uint32_t widest, int slots) {
+                       const __grid_constant__ RadiusOutput output, LaneShare share) {
   __shared__ typename Space::Shared space_memory;
   const Search& search = task.search;
   const LaneQuery own = LaneQuery::of(search, task.tree);
   const uint32_t id = search.y.id(own.position);
   const Centre centre = Centre::of(task.reach, id);
   Row row = own.mine && centre.query != kNoIndex ? output.row(search, centre.query) : Row{};
-  if (row.length > widest) row = {};
+  if (row.length > share.widest) row = {};
   if (!any_lane(row.length > 0)) return;
 
   Space space(search, task.tree, own.position, space_memory);
   const auto within = Within<Space>::of(search, task.reach, space, own.position, own.example,
                                         row.length ? row.query : kNoIndex);
-  LaneRows rows(slots, row.length, search.excluded(id), space.in_index_order());
+  LaneRows rows(share.widest, share.spare, row.length, search.excluded(id), space.in_index_order());
   own.each_example(space, !within.ball.is_empty(), [&](bool active) {
     collect_lanes(space, rows, within.only_if(active), active);
   });
@@ -127,23 +141,31 @@ __global__ void __launch_bounds__(kWarp, Space::kLean ? 16 : 1)
   __syncwarp();
 
   // Half a warp to a row leaves fewer lanes idle than a whole one would.
-  constexpr int kTeam = TEAM;
+  constexpr int kTeam = 16;
   const uint32_t size = rows.size();
   with_outputs<Space>(task, output, [&](auto periodic, auto measured) {
+    constexpr bool kPeriodic = decltype(periodic)::value, kMeasured = decltype(measured)::value;
+    constexpr int kAtOnce = kPeriodic != kMeasured && Space::kDim > 0 ? 4 : 1;
+    using OwnSlot = Slot<Space, kPeriodic, kMeasured>;
 #pragma unroll 1
     for (int owner = lane() / kTeam; owner < kWarp; owner += kWarp / kTeam) {
-      const Centre theirs = from_lane(centre, owner, decltype(periodic)::value);
+      const Centre theirs = from_lane(centre, owner, kPeriodic);
       const int64_t begin = from_lane(row.begin, owner);
       const uint32_t length = from_lane(row.length, owner), found = from_lane(size, owner);
-      const uint32_t position = decltype(periodic)::value && decltype(measured)::value
-                                    ? from_lane(own.position, owner)
-                                    : 0;
+      const uint32_t position = kPeriodic && kMeasured ? from_lane(own.position, owner) : 0;
+      const Key<ByIndex>* const keys = LaneRows::column(owner);
 #pragma unroll 1
-      for (uint32_t i = lane() % kTeam; i < length; i += kTeam) {
-        const uint32_t point =
-            i < found ? LaneRows::column(owner)[i * LaneRows::kPitch].index() : kNoIndex;
-        write_slot<Space, decltype(periodic)::value, decltype(measured)::value>(
-            task, output, theirs, position, begin + i, point);
+      for (uint32_t first = lane() % kTeam; first < length; first += kAtOnce * kTeam) {
+        OwnSlot slots[kAtOnce];
+#pragma unroll
+        for (uint32_t n = 0, i = first; n < kAtOnce; ++n, i += kTeam) {
+          slots[n] = OwnSlot::of(task, output, theirs, position,
+                                 i < found ? keys[i * LaneRows::kPitch].index() : kNoIndex);
+        }
+#pragma unroll
+        for (uint32_t n = 0, i = first; n < kAtOnce; ++n, i += kTeam) {
+          if (i < length) slots[n].write(output, theirs, begin + i);
+        }
       }
     }
   });
@@ -298,10 +320,13 @@ template <class T, int D>
 void RadiusKernels<T, D>::write(const RadiusTask& task, const RadiusOutput& output, LaneShare lanes,
                                 Stream stream) {
   using S = Space<T, D>;
+  constexpr int kMostSlots = LaneRows::slots_for(LaneShare::kWidest, LaneShare::kMostSpare);
+  static_assert(kMostSlots * LaneRows::kSlotBytes + sizeof(typename S::Shared) <= 48 * 1024,
+                "what every GPU gives a block unasked");
   if (lanes.widest > 0) {
     const int slots = LaneRows::slots_for(lanes.widest, lanes.spare);
     launch_with_memory(write_lanes_kernel<S>, lane_warps(task.search, task.tree), kWarp,
-                       slots * LaneRows::kSlotBytes, stream, task, output, lanes.widest, slots);
+                       slots * LaneRows::kSlotBytes, stream, task, output, lanes);
   }
   if (task.search.k <= lanes.widest) return;
   auto kernel = write_scans_kernel<S>;

@@ -1,9 +1,9 @@
-// A space joins a warp's queries, a traversal and the metric. It hands a collector one tile of up
-// to 32 points at a time, in either of two shapes:
+// A space joins a warp's queries, a traversal and the metric. It hands a collector pairs in either
+// of two shapes:
 //
-//   a query for each lane:  `share(tile)` returns a count, then `shared_pair(j)` gives every lane
-//                           its query's distance to the j-th point;
-//   a query for the warp:   `own_pair(tile)` gives each lane the distance to one point.
+//   a query for each lane:  `each_step` gives every lane its query's distances to the same few
+//   points; a query for the warp:   `own_pair(next(...))` gives each lane the distance to one
+//   point.
 //
 // A distance is NaN where there is no point, or a non-finite one.
 #pragma once
@@ -12,7 +12,7 @@
 
 namespace pyg_knn {
 
-// Collectors take shared pairs in steps of this many, so a count may be overrun by less than it.
+// The points of a step.
 inline constexpr int kPairStep = 8;
 
 template <class T>
@@ -30,13 +30,16 @@ class Space {
     Point<T, D> point;
   };
 
+  static constexpr uint32_t kRing = kWarp + kPairStep;
+
  public:
   using Scalar = T;
   static constexpr bool kLean = sizeof(Point<T, D>) <= 16;  // it takes few registers
   static constexpr bool kMayBePeriodic = D == 3;
+  static constexpr int kDim = D;
 
   struct Shared {
-    Candidate tile[kWarp + kPairStep];
+    Candidate ring[kRing];
     typename Walk<T, D>::Shared walk;
   };
 
@@ -74,20 +77,34 @@ class Space {
     return walks_ ? walk_.next(query_, wants, reach) : scan_.next();
   }
 
-  // About half of a leaf's points are out of every query's reach, and are dropped here.
-  __device__ __forceinline__ int share(Span tile, T reach) {
-    const Candidate candidate = load(tile);
-    const bool kept = lane() < tile.size() && (!walks_ || walk_.bound_to(candidate.point) <= reach);
-    const uint32_t lanes = ballot(kept);
-    const int count = __popc(lanes);
-    __syncwarp();
-    if (kept) shared_.tile[rank_among(lanes)] = candidate;
-    if (lane() < kPairStep) shared_.tile[count + lane()] = {kNoIndex, {kNaN<T>}};
-    __syncwarp();
-    return count;
+  // Calls `step(pair)`, where `pair(n)` is the lane's with the n-th of kPairStep points, for as
+  // long as the warp is `busy()`. A step may lower `reach`.
+  template <class Wants, class Busy, class Step>
+  __device__ __forceinline__ void each_step(Wants wants, const T& reach, Busy busy, Step step) {
+    // Points wait in a ring until they fill a step.
+    uint32_t first = 0, waiting = 0;
+    const Candidate* points = shared_.ring;
+    for (bool more = true; more && busy();) {
+      const Span tile = next(wants, reach);
+      const Candidate candidate = load(tile);
+      more = tile.size() > 0;
+      // About half of a leaf's points are out of every query's reach. After the last leaf, NaNs
+      // fill the step.
+      const bool kept =
+          more ? lane() < tile.size() && (!walks_ || walk_.bound_to(candidate.point) <= reach)
+               : lane() < -waiting % kPairStep;
+      const uint32_t lanes = ballot(kept), place = first + waiting + rank_among(lanes);
+      __syncwarp();
+      if (kept) shared_.ring[lesser(place, place - kRing)] = candidate;
+      __syncwarp();
+      waiting += __popc(lanes);
+      for (; waiting >= kPairStep; waiting -= kPairStep) {
+        step([&](int n) { return pair_with(points[n]); });
+        first += kPairStep, points += kPairStep;
+        if (first == kRing) first = 0, points -= kRing;
+      }
+    }
   }
-
-  __device__ __forceinline__ Pair<T> shared_pair(int j) const { return pair_with(shared_.tile[j]); }
 
   __device__ __forceinline__ Pair<T> own_pair(Span tile) const { return pair_with(load(tile)); }
 
@@ -129,6 +146,7 @@ class Space<T, 0> {
  public:
   using Scalar = T;
   static constexpr bool kLean = false, kMayBePeriodic = false;
+  static constexpr int kDim = 0;
 
   struct Shared {
     union {
@@ -165,7 +183,32 @@ class Space<T, 0> {
     return scan_.next();
   }
 
-  __device__ __forceinline__ int share(Span tile, T) {
+  template <class Wants, class Busy, class Step>
+  __device__ __forceinline__ void each_step(Wants, T, Busy busy, Step step) {
+    for (Span tile; busy() && (tile = scan_.next()).size() > 0;) {
+      share(tile);
+      for (int j = 0; j < tile.size(); j += kPairStep) {
+        step([&](int n) { return Pair<T>{shared_.sums[j + n][lane()], shared_.ids[j + n]}; });
+      }
+    }
+  }
+
+  __device__ __forceinline__ Pair<T> own_pair(Span tile) {
+    T sum = 0;
+    for (int first = 0; first < search_.dim; first += kSlab) {
+      __syncwarp();
+      stage(search_.x, tile, first, shared_.points);
+      __syncwarp();
+      const int count = lesser(kSlab, search_.dim - first);
+      for (int c = 0; c < count; ++c) {
+        sum = add_term(sum, shared_.points[c][lane()] - query_[first + c]);
+      }
+    }
+    return {finish(sum), own_id(tile)};
+  }
+
+ private:
+  __device__ __forceinline__ void share(Span tile) {
     T sums[kWarp] = {};
     for (int first = 0; first < search_.dim; first += kSlab) {
       __syncwarp();
@@ -187,28 +230,8 @@ class Space<T, 0> {
     for (int j = 0; j < kWarp; ++j) shared_.sums[j][lane()] = finish(sums[j]);
     shared_.ids[lane()] = own_id(tile);
     __syncwarp();
-    return tile.size();
   }
 
-  __device__ __forceinline__ Pair<T> shared_pair(int j) const {
-    return {shared_.sums[j][lane()], shared_.ids[j]};
-  }
-
-  __device__ __forceinline__ Pair<T> own_pair(Span tile) {
-    T sum = 0;
-    for (int first = 0; first < search_.dim; first += kSlab) {
-      __syncwarp();
-      stage(search_.x, tile, first, shared_.points);
-      __syncwarp();
-      const int count = lesser(kSlab, search_.dim - first);
-      for (int c = 0; c < count; ++c) {
-        sum = add_term(sum, shared_.points[c][lane()] - query_[first + c]);
-      }
-    }
-    return {finish(sum), own_id(tile)};
-  }
-
- private:
   __device__ __forceinline__ void stage(const Cloud& cloud, Span rows, int first, Slab& slab) {
     constexpr int kRowsAtOnce = kWarp / kSlab;
     const int c = lane() % kSlab, row = lane() / kSlab;

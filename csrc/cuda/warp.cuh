@@ -32,6 +32,12 @@ __device__ __forceinline__ Key<ByIndex> from_lane(Key<ByIndex> key, int source) 
   return {from_lane(key.index(), source)};
 }
 
+// The same value, which the compiler must now keep in a register instead of computing it in a loop.
+template <class V>
+__device__ __forceinline__ V held(V value) {
+  return from_lane(value, lane());
+}
+
 // Reduces over each aligned group of `Lanes` lanes.
 template <int Lanes = kWarp, class V, class Combine>
 __device__ __forceinline__ V reduce_lanes(V value, Combine combine) {
@@ -108,8 +114,13 @@ class SharedStack {
   }
 
   __device__ __forceinline__ void pop(int count) { address_ -= count * Pitch; }
-  __device__ __forceinline__ bool reaches(Key<T>* slot) const {
-    return address_ >= SharedStack(slot).address_;
+  __device__ __forceinline__ bool reaches(SharedStack other) const {
+    return address_ >= other.address_;
+  }
+  __device__ __forceinline__ SharedStack above(int count) const {
+    SharedStack other = *this;
+    other.address_ = held(address_ + count * Pitch);
+    return other;
   }
   __device__ __forceinline__ uint32_t count_from(Key<T>* bottom) const {
     return (address_ - SharedStack(bottom).address_) / Pitch;

@@ -119,6 +119,7 @@ class Crystals:
             address(records) + 16 * count,
             address(batch),
             count,
+            survey.widest,
             self.backend.stream(),
         )
         pairs = min(survey.pairs * count // max(self.atoms.size, 1), 2**63)
