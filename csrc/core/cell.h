@@ -164,18 +164,22 @@ class Fractions {
   bool sound_;
 };
 
-// The making of images, in two passes: count them, and once `offsets` is summed up, write them.
+// The making of images, in two passes: the survey counts them, and write_images lays them out.
 struct Tiling {
   Cloud atoms;
   bool is_double;
   Cells cells;
   double halo;
   const double* halos;  // one for each position, or null
-  int64_t* offsets;     // [atoms + 1]
+  int64_t* offsets;     // [atoms + 1], and then room for as many counts
+
+  PYG_KNN_INLINE uint32_t* counts() const {
+    return reinterpret_cast<uint32_t*>(offsets + atoms.size + 1);
+  }
 
   PYG_KNN_INLINE double halo_at(uint32_t position) const { return halos ? halos[position] : halo; }
 
-  // Leaves each atom's count after its offset. `edges` is the number of images, and `widest` the
+  // Sets the counts. `edges` is the number of images, and `widest` the
   // most that one atom has.
   template <class T>
   PYG_KNN_INLINE Survey survey_share(int64_t last_example, Stride stride) const {
@@ -185,14 +189,13 @@ struct Tiling {
       survey = survey + Survey{0, uint64_t{size} * size, 0, size};
     });
     survey.irregular = !sound;
-    if (stride.first == 0) offsets[0] = 0;
     for (int64_t i = stride.first; i < atoms.size;) {
       const int64_t example = atoms.example_at(i);
       if (example < 0 || example > last_example) break;  // some worker finds the input irregular
       const Fractions fractions(Cell::of<T>(cells, example));
       do {
         const ImageBox box = fractions.images_of(Vec3::load<T>(atoms.points, i), halo_at(i));
-        offsets[i + 1] = box.size();
+        counts()[i] = box.size();
         survey.edges += box.size();
         survey.widest = greater(survey.widest, box.size());
         survey.note(box.fault, atoms.id(i));

@@ -1,4 +1,6 @@
 // The passes that come before a search.
+#include <numeric>
+
 #include "core/backend.h"
 #include "cpu/threads.h"
 
@@ -42,6 +44,7 @@ void unit_vectors(const void* vectors, void* units, int64_t count, int dim, bool
 void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, uint32_t, Stream) {
   constexpr int64_t kStep = 1024;
   const Cloud& atoms = tiling.atoms;
+  std::exclusive_scan(tiling.counts(), tiling.counts() + atoms.size, tiling.offsets, int64_t{0});
   with_scalar(tiling.is_double, [&](auto scalar) {
     using T = decltype(scalar);
     parallel_for(ceil_div(atoms.size, kStep), thread_count(), [&](int64_t task) {

@@ -91,10 +91,12 @@ __device__ __forceinline__ void collect_lanes(Space& space, Lists& lists, Goal g
     return !Goal::kByIndex || !space.in_index_order() ||
            any_lane(active && lists.worst().index() == kNoIndex);
   };
-  space.each_step(wants, reach, busy, [&](auto pair) {
+  bool wants_all = Goal::kByIndex;
+  space.each_step(wants, reach, wants_all, busy, [&](auto pair) {
     goal.sift(pair, [&](auto key) { lists.add(key); });
     if (!lists.is_due()) return;
     lists.merge();
+    wants_all = false;
     if (active) goal.tighten(lists.worst());
     if constexpr (!Goal::kByIndex) reach = warp_max_distance(goal.reach());
   });

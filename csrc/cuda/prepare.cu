@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "cuda/device.h"
-#include "cuda/launch.cuh"
+#include "cuda/offsets.cuh"
 
 namespace pyg_knn {
 namespace {
@@ -58,8 +58,7 @@ template <class T>
 __global__ void images_kernel(Tiling tiling, TilingOutput output, uint32_t team) {
   const int64_t position = global_thread() / team;
   uint32_t n = global_thread() % team;
-  if (position >= tiling.atoms.size || n >= tiling.offsets[position + 1] - tiling.offsets[position])
-    return;
+  if (position >= tiling.atoms.size || n >= tiling.counts()[position]) return;
   const int64_t example = tiling.atoms.example_at(position);
   const Cell cell = Cell::of<T>(tiling.cells, example);
   const ImageBox box = Fractions(cell).images_of(Vec3::load<T>(tiling.atoms.points, position),
@@ -112,6 +111,8 @@ template std::optional<Survey> survey(const Sampling&, int64_t, void*, Stream);
 
 void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images,
                   uint32_t widest, Stream stream) {
+  // The sum borrows the images' memory.
+  sum_offsets(tiling.counts(), tiling.atoms.size, tiling.offsets, output.images, nullptr, stream);
   constexpr uint32_t kMostEach = 1024;  // images for one thread
   const int64_t atoms = tiling.atoms.size,
                 team = greater(images / atoms, ceil_div(widest, kMostEach));

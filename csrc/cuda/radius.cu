@@ -2,42 +2,11 @@
 // second traversal writes them into place.
 #include "cuda/radius.cuh"
 
-#include <cub/block/block_scan.cuh>
-#include <cub/device/device_scan.cuh>
-
+#include "cuda/offsets.cuh"
 #include "cuda/path.cuh"
 
 namespace pyg_knn {
 namespace {
-
-struct Add {
-  __device__ int64_t operator()(int64_t a, int64_t b) const { return a + b; }
-  __device__ Tally operator()(Tally a, Tally b) const {
-    return {a.edges + b.edges, greater(a.widest, b.widest)};
-  }
-};
-
-constexpr int kSumThreads = 1024;
-constexpr uint32_t kMostShortRows = 64 * kSumThreads;
-
-// Small searches are bound by the host, and this one launch stands in for four calls. Each block
-// adds up all earlier lengths for itself.
-__global__ void __launch_bounds__(kSumThreads)
-    short_sum_kernel(const uint32_t* lengths, uint32_t rows, int64_t* row_ptr, Tally* mailbox) {
-  using Scan = cub::BlockScan<Tally, kSumThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage shared[2];
-  const uint32_t row = global_thread(), length = row < rows ? lengths[row] : 0;
-  Tally earlier{}, all_earlier, sum{length, length};
-#pragma unroll 8
-  for (uint32_t i = threadIdx.x; i < blockIdx.x * kSumThreads; i += kSumThreads)
-    earlier = Add{}(earlier, {lengths[i], lengths[i]});
-  Scan(shared[0]).InclusiveScan(earlier, earlier, Add{}, all_earlier);
-  Scan(shared[1]).InclusiveScan(sum, sum, Add{});
-  sum = Add{}(sum, all_earlier);
-  if (row == 0) row_ptr[0] = 0;
-  if (row < rows) row_ptr[row + 1] = sum.edges;
-  if (row == rows - 1 && mailbox) *mailbox = sum;
-}
 
 class CudaRadiusSearch : public RadiusSearch {
  public:
@@ -48,7 +17,6 @@ class CudaRadiusSearch : public RadiusSearch {
         path_(path),
         stream_(static_cast<cudaStream_t>(stream)),
         ordered_(search) {
-    if (!is_short()) check(long_sum(nullptr));
     tree_bytes_ = path.tree ? tree_scratch_bytes(search) : 0;
     scratch_bytes_ = lay_out(nullptr);
   }
@@ -61,22 +29,25 @@ class CudaRadiusSearch : public RadiusSearch {
   }
 
   Tally count(uint64_t most_edges, void* mailbox) override {
-    const bool tallies = !is_short() || uint64_t{reach_.rows} * search_.k > most_edges;
-    if (tallies) check(cudaMemsetAsync(tally_, 0, sizeof(Tally), stream_));
-    with_space(search_, [&](auto scalar, auto width) {
-      RadiusKernels<decltype(scalar), width()>::count(
-          {ordered_, tree_, reach_}, {lengths_, tallies ? tally_ : nullptr, most_edges},
-          path_.shared, stream_);
-    });
-    if (tallies)
-      check(cudaMemcpyAsync(mailbox, tally_, sizeof(Tally), cudaMemcpyDeviceToHost, stream_));
-    if (is_short()) {
-      launch(short_sum_kernel, ceil_div(reach_.rows, kSumThreads), kSumThreads, stream_, lengths_,
-             reach_.rows, row_ptr_, tallies ? nullptr : on_device(static_cast<Tally*>(mailbox)));
+    const auto tally = static_cast<Tally*>(mailbox);
+    const auto count_rows = [&](Tally* running) {
+      with_space(search_, [&](auto scalar, auto width) {
+        RadiusKernels<decltype(scalar), width()>::count(
+            {ordered_, tree_, reach_}, {lengths_, running, most_edges}, path_.shared, stream_);
+      });
+    };
+    if (reach_.rows <= kMostShortSum && uint64_t{reach_.rows} * search_.k <= most_edges) {
+      count_rows(nullptr);
+      sum_offsets(lengths_, reach_.rows, row_ptr_, nullptr, tally, stream_);
+      wait_for(stream_);
+    } else {
+      check(cudaMemsetAsync(tally_, 0, sizeof(Tally), stream_));
+      count_rows(tally_);
+      check(cudaMemcpyAsync(tally, tally_, sizeof(Tally), cudaMemcpyDeviceToHost, stream_));
+      sum_offsets(lengths_, reach_.rows, row_ptr_, sum_scratch_, nullptr, stream_);
+      wait_for(stream_);
     }
-    wait_for(stream_);
-    if (!is_short()) check(long_sum(sum_scratch_));
-    return counted_ = *static_cast<Tally*>(mailbox);
+    return counted_ = *tally;
   }
 
   void write(RadiusOutput output, std::optional<uint32_t> table) override {
@@ -105,7 +76,7 @@ class CudaRadiusSearch : public RadiusSearch {
     tally_ = arena.take<Tally>(1);
     lengths_ = arena.take<uint32_t>(size_t{reach_.rows} + 1);
     row_ptr_ = arena.take<int64_t>(size_t{reach_.rows} + 1);
-    sum_scratch_ = arena.take<char>(sum_bytes_);
+    sum_scratch_ = arena.take<char>(offsets_scratch_bytes(reach_.rows));
     return arena.used();
   }
 
@@ -123,24 +94,16 @@ class CudaRadiusSearch : public RadiusSearch {
     return {widest, mostly_full ? LaneShare::kMostSpare : kLeastSpare};
   }
 
-  bool is_short() const { return reach_.rows <= kMostShortRows; }
-
-  // The slot after the last length is read, and adds to nothing.
-  cudaError_t long_sum(void* scratch) {
-    return cub::DeviceScan::ExclusiveScan(scratch, sum_bytes_, lengths_, row_ptr_, Add{},
-                                          int64_t{0}, reach_.rows + 1, stream_);
-  }
-
   const uint64_t pairs_;
   const Path path_;
   const cudaStream_t stream_;
   Search ordered_;  // as the tree has the clouds
   Tree tree_{};
   Tally counted_{};
-  size_t tree_bytes_, sum_bytes_ = 0, scratch_bytes_;
+  size_t tree_bytes_, scratch_bytes_;
   Tally* tally_;
-  uint32_t* lengths_ = nullptr;
-  int64_t* row_ptr_ = nullptr;
+  uint32_t* lengths_;
+  int64_t* row_ptr_;
   void* sum_scratch_;
 };
 

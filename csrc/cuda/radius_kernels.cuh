@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kWarp)
     const auto goal = within.only_if(active);
     const auto reach = warp_max_distance(goal.reach());
     const uint32_t full = active ? full_count(search) : 0;
-    space.each_step([&](auto least) { return count < full && goal.wants(least); }, reach,
+    space.each_step([&](auto least) { return count < full && goal.wants(least); }, reach, true,
                     [&] { return any_lane(count < full); },
                     [&](auto pair) { goal.count(pair, count); });
   });
@@ -163,8 +163,9 @@ __global__ void __launch_bounds__(kWarp, Space::kLean ? 16 : 1)
                                  i < found ? keys[i * LaneRows::kPitch].index() : kNoIndex);
         }
 #pragma unroll
-        for (uint32_t n = 0, i = first; n < kAtOnce; ++n, i += kTeam) {
-          if (i < length) slots[n].write(output, theirs, begin + i);
+        for (int n = 0; n < kAtOnce; ++n) {
+          if (first + n * kTeam < length)
+            slots[n].write(output, theirs, (begin + first) + n * kTeam);
         }
       }
     }

@@ -73,19 +73,22 @@ class Space {
   }
 
   template <class Wants>
-  __device__ __forceinline__ Span next(Wants wants, T reach) {
-    return walks_ ? walk_.next(query_, wants, reach) : scan_.next();
+  __device__ __forceinline__ Span next(Wants wants, T reach, bool eager = false) {
+    return walks_ ? walk_.next(query_, wants, reach, eager) : scan_.next();
   }
 
   // Calls `step(pair)`, where `pair(n)` is the lane's with the n-th of kPairStep points, for as
-  // long as the warp is `busy()`. A step may lower `reach`.
+  // long as the warp is `busy()`. A step may lower `reach`, or clear `wants_all`, which says that
+  // the lanes still want every point within their own.
   template <class Wants, class Busy, class Step>
-  __device__ __forceinline__ void each_step(Wants wants, const T& reach, Busy busy, Step step) {
+  __device__ __forceinline__ void each_step(Wants wants, const T& reach, const bool& wants_all,
+                                            Busy busy, Step step) {
     // Points wait in a ring until they fill a step.
     uint32_t first = 0, waiting = 0;
     const Candidate* points = shared_.ring;
+    const bool compact = wants_all && walks_ && walk_.is_compact(reach);
     for (bool more = true; more && busy();) {
-      const Span tile = next(wants, reach);
+      const Span tile = next(wants, reach, compact && wants_all);
       const Candidate candidate = load(tile);
       more = tile.size() > 0;
       // About half of a leaf's points are out of every query's reach. After the last leaf, NaNs
@@ -184,7 +187,7 @@ class Space<T, 0> {
   }
 
   template <class Wants, class Busy, class Step>
-  __device__ __forceinline__ void each_step(Wants, T, Busy busy, Step step) {
+  __device__ __forceinline__ void each_step(Wants, T, bool, Busy busy, Step step) {
     for (Span tile; busy() && (tile = scan_.next()).size() > 0;) {
       share(tile);
       for (int j = 0; j < tile.size(); j += kPairStep) {

@@ -49,9 +49,9 @@ class Walk {
     open(top_, node_at(span.begin, top_));
   }
 
-  // No lane wants a sum past `reach`.
+  // No lane wants a sum past `reach`. If `eager`, they want about every leaf within it, unasked.
   template <class Wants>
-  __device__ __forceinline__ Span next(const Point<T, D>& query, Wants wants, T reach) {
+  __device__ __forceinline__ Span next(const Point<T, D>& query, Wants wants, T reach, bool eager) {
     for (;;) {
       const uint32_t turn = warp_min(child_.bound <= reach ? child_.turn : kNoIndex);
       if (turn == kNoIndex) {
@@ -62,16 +62,28 @@ class Walk {
       }
       if (child_.turn == turn) child_.bound = kNaN<float>;
       const uint32_t node = first_ + turn % kWarp;
-      const Box<T, D> box = box_of(node);
-      T bound = box.bound(query);
-      if (cosine_) bound = cosine_bound(bound, query.at[0]);
-      if (!any_lane(wants(Key<T>(bound, box.lowest_id)))) continue;
+      if (level_ > 0 || !eager) {
+        const Box<T, D> box = box_of(node);
+        T bound = box.bound(query);
+        if (cosine_) bound = cosine_bound(bound, query.at[0]);
+        if (!any_lane(wants(Key<T>(bound, box.lowest_id)))) continue;
+      }
       if (level_ == 0) {
         return {greater(node * kWarp, span_.begin), lesser(node * kWarp + kWarp, span_.end)};
       }
       shared_.path[level_][lane()] = child_;
       open(level_ - 1, node * kWarp);
     }
+  }
+
+  // Whether the queries lie so close together that a leaf within reach of their box is likely to be
+  // within reach of one of them.
+  __device__ __forceinline__ bool is_compact(T reach) const {
+    constexpr T kSquaredRadii = 16;
+    T diagonal = 0;
+#pragma unroll
+    for (int c = 0; c < D; ++c) diagonal = add_term(diagonal, queries_.high[c] - queries_.low[c]);
+    return diagonal < kSquaredRadii * reach;
   }
 
   // No query's sum with a point or a box is smaller.

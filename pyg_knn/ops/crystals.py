@@ -88,7 +88,7 @@ class Crystals:
     def tiling(self, cause: str, halo: float, halos: Tensor | None = None) -> Tiling:
         """Checks the input. `halos` has one for each position; errors blame them on `cause`."""
         atoms, backend = self.atoms, self.backend
-        offsets = torch.empty(atoms.size + 1, dtype=torch.int64, device=self.device)
+        offsets = memory.scratch(12 * (atoms.size + 1), self.device)
         rest = (self.dtype == torch.float64, self.cells, halo, address(halos), address(offsets))
         survey = run_survey(
             lambda last: backend.kernels.survey_tiling(
@@ -100,7 +100,7 @@ class Crystals:
         assert survey is not None
         if survey.fault:
             raise ValueError(self._explain(*survey.gravest_fault(), cause))
-        return Tiling((atoms.fields(), *rest), survey, (offsets.cumsum_(0), halos))
+        return Tiling((atoms.fields(), *rest), survey, (offsets, halos))
 
     def images(self, tiling: Tiling) -> Images:
         survey, device, noun = tiling.survey, self.device, "periodic images"
