@@ -1,10 +1,11 @@
 """The families of cases, under the names that benchmarks/workloads.py gives them."""
 
-from . import fps, knn, radius
+from . import fps, knn, radius, tiny
 
 FAMILIES = {
     "knn": knn.FAMILY,
     "radius": radius.FAMILY,
+    "tiny": tiny.FAMILY,
     "periodic": radius.PERIODIC_FAMILY,
     "fps": fps.FAMILY,
 }

@@ -25,7 +25,14 @@ def test_docstrings(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/reference.md", "docs/periodic.md", "docs/sampling.md", "docs/transforms.md"]
+    "page",
+    [
+        "README.md",
+        "docs/reference.md",
+        "docs/periodic.md",
+        "docs/sampling.md",
+        "docs/transforms.md",
+    ],
 )
 def test_pages(page):
     result = doctest.testfile(str(ROOT / page), module_relative=False, encoding="utf-8")

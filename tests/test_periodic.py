@@ -137,7 +137,7 @@ def test_long_rows_of_a_thin_cell(path_device):
 
 
 def test_scipy_agrees_on_a_large_box(device):
-    pos, cell = torch.rand(40_000, 3, dtype=torch.float64), torch.eye(3, dtype=torch.float64)
+    pos, cell = torch.rand(70_000, 3, dtype=torch.float64), torch.eye(3, dtype=torch.float64)
     tree = KDTree(pos.numpy(), boxsize=1)
     pairs = torch.from_numpy(tree.query_pairs(0.06, output_type="ndarray"))
     edge_index, shift = (

@@ -106,7 +106,7 @@ def test_networkx_agrees(path_device):
     assert list(map(tuple, edges.T.tolist())) == expected
 
 
-@pytest.mark.parametrize("sizes", [[60_000], [20] * 1000, [30_000, 0, 5, 9000]])
+@pytest.mark.parametrize("sizes", [[70_000], [20] * 1000, [30_000, 0, 5, 9000]])
 def test_scipy_agrees_on_large_inputs(device, sizes):
     x, batch = torch.randn(sum(sizes), 3, dtype=torch.float64), batch_of(sizes)
     r = 0.15 if len(sizes) < 10 else 1.5

@@ -81,8 +81,9 @@ struct Cell {
   template <class T>
   PYG_KNN_INLINE T sum_between(Vec3 point, Vec3 query, const int32_t (&shift)[3]) const {
     T sum = 0;
-    for (int c = 0; c < 3; ++c)
+    for (int c = 0; c < 3; ++c) {
       sum = add_term(sum, T((point.at[c] - query.at[c]) + offset(shift, c)));
+    }
     return sum;
   }
 

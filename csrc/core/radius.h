@@ -54,8 +54,9 @@ struct Centre {
   template <class T, bool MayBePeriodic = true, int D = 0>
   PYG_KNN_INLINE T sum_with(const Reach& reach, int dim, int64_t example, uint32_t id) const {
     const bool pads = id == kNoIndex;
-    if (MayBePeriodic && reach.images)
+    if (MayBePeriodic && reach.images) {
       return pads ? kInfinity<T> : periodic_sum<T>(reach, example, id);
+    }
     if (D == 0 && pads) return kInfinity<T>;
     const T* own = static_cast<const T*>(reach.y) + int64_t{query} * dim;
     const T* point = pads ? own : static_cast<const T*>(reach.x) + int64_t{id} * dim;

@@ -34,11 +34,13 @@ PYG_KNN_INLINE void order_blocks(K* first, K* second) {
   constexpr int kPairs = kBlock / 2;
   for (int half = 0; half < 2; ++half, first += kPairs * FirstPitch, second += kPairs * Pitch) {
     K pairs[2 * kPairs];
-    for (int i = 0; i < kPairs; ++i)
+    for (int i = 0; i < kPairs; ++i) {
       pairs[i] = first[i * FirstPitch], pairs[kPairs + i] = second[i * Pitch];
+    }
     order_pairs<Way, 0, kPairs, 1, kPairs>(pairs);
-    for (int i = 0; i < kPairs; ++i)
+    for (int i = 0; i < kPairs; ++i) {
       first[i * FirstPitch] = pairs[i], second[i * Pitch] = pairs[kPairs + i];
+    }
   }
 }
 

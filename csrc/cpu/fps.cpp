@@ -127,16 +127,18 @@ class Sampler {
     const Level& own = levels_[level];
     const uint32_t* ids = &own.ids[node * kLeaf];
     int best = __builtin_ctz(tied);
-    if (most[0] != kGone)
+    if (most[0] != kGone) {
       for_each_bit(tied & (tied - 1), [&](int i) { best = ids[i] < ids[best] ? i : best; });
+    }
     const uint32_t entry = node * kLeaf + best;
     return {most[0], ids[best], level ? own.places[entry] : entry};
   }
 
   PYG_KNN_INLINE Best best_of(int level, size_t node) const {
     V sums[kVectors];
-    for (int v = 0; v < kVectors; ++v)
+    for (int v = 0; v < kVectors; ++v) {
       sums[v] = load<V>(&levels_[level].sums[node * kLeaf + v * kLanes<T>]);
+    }
     return best_among(level, node, sums);
   }
 

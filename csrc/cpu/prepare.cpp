@@ -56,8 +56,9 @@ void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, ui
         for (; i < end && atoms.is_in(i, example); ++i) {
           const ImageBox box =
               fractions.images_of(Vec3::load<T>(atoms.points, i), tiling.halo_at(i));
-          for (uint32_t n = 0; n < box.size(); ++n)
+          for (uint32_t n = 0; n < box.size(); ++n) {
             output.write<T>(tiling, cell, box, i, example, n);
+          }
         }
       }
     });
@@ -65,8 +66,9 @@ void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, ui
 }
 
 void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, Stream) {
-  for (uint32_t i = 0; i < examples; ++i)
+  for (uint32_t i = 0; i < examples; ++i) {
     quotas[i] = sampling.quota(i, sampling.cloud.span_of(i).size());
+  }
 }
 
 }  // namespace pyg_knn

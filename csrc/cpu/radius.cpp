@@ -10,7 +10,7 @@ namespace {
 
 // Smaller examples are cheap to build twice, and their trees would be mostly overhead to keep.
 constexpr uint32_t kLeastKept = 256;
-// For each query. It is enough for about 50 neighbours, and leaves all scratch under 100 bytes.
+// For each query: enough for about 50 neighbours.
 constexpr size_t kTrailWords = 11;
 constexpr int64_t kCentresPerTask = 1 << 18;
 
@@ -92,9 +92,10 @@ class CpuRadiusSearch : public RadiusSearch {
         rows.aim(search_, reach_, example, queries(trees).coordinates(leaf), leaf.size, asking);
         Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
       }
-      if (cuts_space_)
+      if (cuts_space_) {
         for_each_bit(
             asking, [&](int i) { fetch_row(output, rows.centre(i), rows.row(i), rows.length(i)); });
+      }
       rows.finish(asking);
       for_each_bit(asking, [&](int i) {
         write_row(output, example, rows.centre(i), rows.row(i), rows.length(i));
@@ -120,8 +121,9 @@ class CpuRadiusSearch : public RadiusSearch {
     for (uint32_t i = 0; reach_.images && i < found; ++i) prefetch(reach_.images + ids[i]);
     const Row row = output.row(search_, centre.query);
     prefetch(output.neighbours + row.begin, row.length);
-    if (output.shifts)
+    if (output.shifts) {
       prefetch(static_cast<T*>(output.shifts) + 3 * row.begin, 3 * size_t{row.length});
+    }
     if (output.distances) prefetch(static_cast<T*>(output.distances) + row.begin, row.length);
   }
 
@@ -132,10 +134,12 @@ class CpuRadiusSearch : public RadiusSearch {
     const Reach reach = reach_;
     const Row row = output.row(search_, centre.query);
     found = lesser(found, row.length);
-    for (uint32_t i = 0; i < found; ++i)
+    for (uint32_t i = 0; i < found; ++i) {
       centre.write<T>(output, row.begin + i, centre.neighbour(reach, ids[i]));
-    for (uint32_t i = found; i < row.length; ++i)
+    }
+    for (uint32_t i = found; i < row.length; ++i) {
       centre.write<T>(output, row.begin + i, {{}, kNoIndex});
+    }
     if (!output.distances) return;
     for (uint32_t i = 0; i < row.length; ++i) {
       static_cast<T*>(output.distances)[row.begin + i] = Centre::distance(

@@ -19,8 +19,9 @@ template <class Rows>
 PYG_KNN_INLINE void follow_trail(const uint32_t* trail, Rows& rows) {
   for (Step step; (step = load<Step>(trail)).queries; rows.merge_due()) {
     trail += kStepWords;
-    for (uint32_t rest = step.queries; rest; rest &= rest - 1)
+    for (uint32_t rest = step.queries; rest; rest &= rest - 1) {
       rows.append(__builtin_ctz(rest), *trail++, step.ids);
+    }
   }
 }
 

@@ -112,8 +112,9 @@ class LowestRows : public Balls<T> {
     if (longest >= pitch_ - 2 * kLeaf) {
       const size_t pitch = 2 * pitch_ + kGroup;
       std::vector<uint32_t> rows(kLeaf * pitch);
-      for (int query = 0; query < kLeaf; ++query)
+      for (int query = 0; query < kLeaf; ++query) {
         std::copy_n(row(query), lengths_[query], &rows[query * pitch]);
+      }
       rows_.swap(rows);
       pitch_ = pitch;
     }
@@ -136,8 +137,9 @@ class LowestRows : public Balls<T> {
       for (int i = 0; i < kGroup; ++i) square[i] = load<Vector<uint32_t>>(starts[i] + first);
       transpose(square);
 #pragma GCC unroll 16
-      for (int i = 0; i < kGroup; ++i)
+      for (int i = 0; i < kGroup; ++i) {
         sorting_[first + i] = {first + i < lengths ? square[i] : none};
+      }
     }
     sort_blocks(sorting_.data(), round_up(longest, kBlock));
     for (uint32_t first = 0; first < lesser(longest, cap_); first += kGroup) {

@@ -173,8 +173,9 @@ PYG_KNN_INLINE void transpose(Vector<uint32_t> (&square)[Count]) {
   if constexpr (Mask < Count) {
 #pragma GCC unroll 16
     for (int i = 0; i < Count; ++i) {
-      if (!(i & Mask))
+      if (!(i & Mask)) {
         exchange_blocks<Mask>(square[i], square[i + Mask], std::make_index_sequence<Count>{});
+      }
     }
     transpose<2 * Mask>(square);
   }
@@ -186,8 +187,9 @@ PYG_KNN_INLINE void sum_up(V (&sums)[Count], int dim, Difference difference) {
   for (V& sum : sums) sum = V{};
   for (int c = 0; c < dim; ++c) {
 #pragma GCC unroll 16
-    for (int v = 0; v < Count; ++v)
+    for (int v = 0; v < Count; ++v) {
       sums[v] = add_term(sums[v], difference(c, v * int{sizeof(V) / sizeof(sums[0][0])}));
+    }
   }
 }
 

@@ -10,8 +10,9 @@ constexpr int kThreads = 256;
 template <class T>
 __global__ void transpose_kernel(Cloud cloud, int dim, T* columns) {
   const int64_t i = global_thread();
-  if (i < int64_t{cloud.size} * dim)
+  if (i < int64_t{cloud.size} * dim) {
     columns[i] = poison_infinity(cloud.row<T>(i % cloud.size, dim)[i / cloud.size]);
+  }
 }
 
 template <class T, int D>

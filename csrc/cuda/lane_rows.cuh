@@ -1,8 +1,8 @@
 // The lowest indices of a query for each lane.
 //
 // A lane appends what it finds to its own column of shared memory, and all lanes sort at once at
-// the end. Only a row that overruns its cap makes them sort earlier, to cut it back. The kernel's
-// code stays small this way, which it needs more than it needs fewer instructions.
+// the end. Only a row that overruns its cap makes them sort earlier, to cut it back. Lists in
+// registers would need unrolled networks, which overflow the instruction cache at these lengths.
 #pragma once
 
 #include "core/sort.h"

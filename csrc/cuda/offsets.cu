@@ -24,8 +24,9 @@ __global__ void __launch_bounds__(kSumThreads)
   const uint32_t row = global_thread(), length = row < rows ? lengths[row] : 0;
   Tally earlier{}, all_earlier, sum{length, length};
 #pragma unroll 8
-  for (uint32_t i = threadIdx.x; i < blockIdx.x * kSumThreads; i += kSumThreads)
+  for (uint32_t i = threadIdx.x; i < blockIdx.x * kSumThreads; i += kSumThreads) {
     earlier = Add{}(earlier, {lengths[i], lengths[i]});
+  }
   Scan(shared[0]).InclusiveScan(earlier, earlier, Add{}, all_earlier);
   Scan(shared[1]).InclusiveScan(sum, sum, Add{});
   sum = Add{}(sum, all_earlier);

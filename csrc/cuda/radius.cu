@@ -85,8 +85,9 @@ class CudaRadiusSearch : public RadiusSearch {
     constexpr uint32_t kAlwaysFine = 95, kMost = LaneShare::kWidest, kLeastSpare = 8;
     const uint32_t mean = is_table ? widest : counted_.edges / reach_.rows;
     if (mean > kMost) return {};
-    if (const uint32_t most = lesser(greater(kAlwaysFine, 2 * mean), kMost); widest > most)
+    if (const uint32_t most = lesser(greater(kAlwaysFine, 2 * mean), kMost); widest > most) {
       return {most, 0};
+    }
     // Only a cap, or a table's width, turns points away.
     if (!is_table && widest < search_.k) return {widest, 0};
     // Cutting rows back is slow, and so is running fewer warps.

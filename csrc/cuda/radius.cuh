@@ -28,7 +28,7 @@ struct LaneShare {
   uint32_t spare;  // how far past that a row may grow before it is cut back
 };
 
-// Defined in cuda/radius_kernels.cuh.
+// Defined in cuda/radius_launch.cuh.
 template <class T, int D>
 struct RadiusKernels {
   static void count(const RadiusTask& task, const Counting& counting, bool share_traversal,

@@ -1,4 +1,4 @@
-#include "cuda/radius_kernels.cuh"
+#include "cuda/radius_launch.cuh"
 
 namespace pyg_knn {
 

@@ -1,9 +1,8 @@
 // A space joins a warp's queries, a traversal and the metric. It hands a collector pairs in either
 // of two shapes:
 //
-//   a query for each lane:  `each_step` gives every lane its query's distances to the same few
-//   points; a query for the warp:   `own_pair(next(...))` gives each lane the distance to one
-//   point.
+//   a query for each lane:  `each_step` gives each lane its distances to the same few points;
+//   a query for the warp:   `own_pair(next(...))` gives each lane the distance to one point.
 //
 // A distance is NaN where there is no point, or a non-finite one.
 #pragma once
@@ -77,9 +76,9 @@ class Space {
     return walks_ ? walk_.next(query_, wants, reach, eager) : scan_.next();
   }
 
-  // Calls `step(pair)`, where `pair(n)` is the lane's with the n-th of kPairStep points, for as
-  // long as the warp is `busy()`. A step may lower `reach`, or clear `wants_all`, which says that
-  // the lanes still want every point within their own.
+  // Calls `step(pair)` for as long as the warp is `busy()`, where `pair(n)` is the lane's pair with
+  // the n-th of kPairStep points. `wants_all` says that each lane wants every point within its
+  // reach. A step may clear it, and may lower `reach`.
   template <class Wants, class Busy, class Step>
   __device__ __forceinline__ void each_step(Wants wants, const T& reach, const bool& wants_all,
                                             Busy busy, Step step) {
