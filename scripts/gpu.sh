@@ -11,6 +11,7 @@ tests() {
 # Without torch's caching allocator, an overrun leaves its allocation and is seen.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
+    --target-processes all \
     --kernel-name kns=pyg_knn --kernel-name kns=DeviceRadixSort --kernel-name kns=DeviceScan \
     "$PYTHON" -m pytest -q -m "cuda and not slow" -k "$2" \
     tests/test_{knn,radius,periodic}{,_cases}.py tests/test_{fps,batch}.py
@@ -19,7 +20,7 @@ sanitize() {
 sanitizer() {
   sanitize memcheck "" &
   local memcheck=$!
-  sanitize racecheck "hard_clouds or list_size or dimension or cosine"
+  sanitize racecheck "hard_clouds or list_size or dimension or cosine or long_rows or ase_agrees"
   wait "$memcheck"
 }
 

@@ -37,6 +37,7 @@ class PeriodicSearch:
         if tiling.survey.edges > MANY_IMAGES and cap is None and radii is None:
             self._refuse_if_hopeless(r)
         images = crystals.images(tiling)
+        del tiling  # frees its offsets
         if keeps_nearest and cap is not None:
             index, shift, sums = self._candidates(images, cap, r, radii)
             return self._edges_of(index, shift, sums.argsort(stable=True)[:, :cap].sort().values)
