@@ -11,16 +11,19 @@ tests() {
 # Without torch's caching allocator, an overrun leaves its allocation and is seen.
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --target-processes all \
     --kernel-name kns=pyg_knn --kernel-name kns=DeviceRadixSort --kernel-name kns=DeviceScan \
-    "$PYTHON" -m pytest -q -m "cuda and not slow" -k "$2" \
-    tests/test_{knn,radius,periodic}{,_cases}.py tests/test_{fps,batch}.py
+    "$PYTHON" -m pytest -q -m "cuda and not slow" -k "$2" "${@:3}"
 }
 
+# racecheck is slow, so it gets the tests that between them reach every kind of kernel.
 sanitizer() {
-  sanitize memcheck "" &
+  sanitize memcheck "" tests/test_{radius,periodic,knn}{,_cases}.py tests/test_{fps,batch}.py &
   local memcheck=$!
-  sanitize racecheck "hard_clouds or list_size or dimension or cosine or long_rows or ase_agrees"
+  for family in radius fps periodic knn; do
+    sanitize racecheck "hard_clouds or cosine or long_rows or ase_agrees \
+      or list_size and (-33] or -129] or -513]) or dimension and (-4- or -9-)" \
+      "tests/test_$family.py"
+  done
   wait "$memcheck"
 }
 

@@ -56,25 +56,13 @@ class SamplingTransform(PointTransform):
     def apply(self, points: Points) -> None:
         data, nodes, size = points.data, points.store, len(points.values)
         kind = nodes._key
-        graphs = (
-            [nodes]
-            if kind is None
-            else [edges for edges in data.edge_stores if kind in edges._key[::2]]
-        )
-        lists = [(edges, "edge_index", self._edge_keys(points, edges)) for edges in graphs]
+        lists = [
+            (edges, "edge_index", self._edge_keys(points, edges))
+            for edges in data.edge_stores
+            if kind is None or kind in edges._key[::2]
+        ]
         if "face" in nodes:
-            faces = records.length(data, nodes, "face")
-            lists.append(
-                (
-                    nodes,
-                    "face",
-                    [
-                        key
-                        for key in nodes
-                        if "face" in key.split("_") and records.length(data, nodes, key) == faces
-                    ],
-                )
-            )
+            lists.append((nodes, "face", [key for key in nodes if _is_per_face(data, nodes, key)]))
         taken = OF_THE_EXAMPLE.union(*(keys for store, _, keys in lists if store is nodes))
         keys = [
             key
@@ -110,6 +98,11 @@ class SamplingTransform(PointTransform):
                     "sample before setting it, or delete it"
                 )
         return self.graph_keys(points, edges) if "edge_index" in edges else []
+
+
+def _is_per_face(data: Any, store: BaseStorage, key: str) -> bool:
+    length, faces = (records.length(data, store, name) for name in (key, "face"))
+    return "face" in key.split("_") and length == faces
 
 
 def _is_list_per_example(value: Any, slices: Tensor | None) -> bool:

@@ -102,9 +102,12 @@ def edge_vectors(
     dim = rows.size(1)
     if as_tensor("shift", shift).dim() != 2 or shift.size(1) != dim:
         raise ValueError(f"'shift' must have shape [E, {dim}] (got {list(shift.shape)})")
-    torch._check_value(
-        shift.size(0) == edge_index.size(1), lambda: "'shift' must have a row for each edge"
-    )
+    if torch.compiler.is_compiling():
+        torch._check(shift.size(0) == edge_index.size(1))  # these may not be known yet
+    elif len(shift) != len(source):
+        raise ValueError(
+            f"'shift' must have a row for each of {len(source)} edges (got {len(shift)})"
+        )
     rows = rows.to(cells.working_dtype(pos, as_tensor("cell", cell)))
     vectors = cells.stacked_cells(cell, dim).to(rows.device, rows.dtype)
     if vectors.size(0) != 1:
