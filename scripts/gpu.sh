@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, on the installed build: scripts/gpu.sh [tests] [sanitizer] [benchmarks]
+# `memcheck` and `racecheck` are the sanitizer's halves. FAMILIES="fps knn" narrows them.
 set -euo pipefail
+shopt -s nullglob
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python}
+FAMILIES=${FAMILIES:-radius periodic fps knn}
 
 tests() {
   "$PYTHON" -m pytest -q -m cuda
@@ -15,16 +18,25 @@ sanitize() {
     "$PYTHON" -m pytest -q -m "cuda and not slow" -k "$2" "${@:3}"
 }
 
-# racecheck is slow, so it gets the tests that between them reach every kind of kernel.
-sanitizer() {
-  sanitize memcheck "" tests/test_{radius,periodic,knn}{,_cases}.py tests/test_{fps,batch}.py &
-  local memcheck=$!
-  for family in radius fps periodic knn; do
+memcheck() {
+  for family in $FAMILIES; do
+    sanitize memcheck "" tests/test_"$family".py tests/test_"$family"_case[s].py
+  done
+  sanitize memcheck "" tests/test_batch.py
+}
+
+# It is slow, so it gets the tests that between them reach every kind of kernel.
+racecheck() {
+  for family in $FAMILIES; do
     sanitize racecheck "hard_clouds or cosine or long_rows or ase_agrees \
       or list_size and (-33] or -129] or -513]) or dimension and (-4- or -9-)" \
       "tests/test_$family.py"
   done
-  wait "$memcheck"
+}
+
+sanitizer() {
+  memcheck
+  racecheck
 }
 
 benchmarks() {
