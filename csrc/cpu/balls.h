@@ -27,10 +27,21 @@ class Balls {
     search_ = &search, reach_ = &reach, example_ = example;
     banded_ = 0;
     std::fill_n(outer_, kLeaf, Ball<T>::empty().outer);
+    // A ball's band only widens with the distance from the origin, so the leaf's farthest corner
+    // serves all its queries.
+    Vec3 corner{};
+    for (int c = 0; c < 3 && reach.images; ++c) {
+      for (uint32_t i = 0; i < size; ++i) {
+        corner.at[c] = greater<double>(corner.at[c], std::fabs(coordinates[c * size + i]));
+      }
+    }
+    const auto ball_of = [&](int i) {
+      return Ball<T>::of(search, reach, centres_[i].query, example, corner);
+    };
+    const bool differ = search.radii || reach.farthest;
+    Ball<T> ball = ball_of(__builtin_ctz(asking));
     for_each_bit(asking, [&](int i) {
-      Vec3 point{};
-      for (int c = 0; c < 3 && reach.images; ++c) point.at[c] = coordinates[c * size + i];
-      const auto ball = Ball<T>::of(search, reach, centres_[i].query, example, point);
+      if (differ) ball = ball_of(i);
       sure_[i] = ball.sure, outer_[i] = ball.outer;
       banded_ |= uint32_t{ball.has_band()} << i;
     });

@@ -37,6 +37,25 @@ struct Schedule {
     }
   }
 
+  // Calls `worker(each)` on every thread, where `each(body)` calls `body(i)` for its small
+  // examples.
+  template <class Worker>
+  void share_small(Worker worker) const {
+    // Asking for the next task can cost as much as a tiny example does.
+    constexpr int64_t kWorkPerTask = 512;
+    int64_t largest = 1;
+    for (const Example& example : small) largest = greater(largest, example.work());
+    const int64_t count = small.size(),
+                  step = lesser(kWorkPerTask / largest, count / (4 * threads)) + 1;
+    run_workers(ceil_div(count, step), threads, [&](Tasks& tasks) {
+      worker([&](auto body) {
+        tasks.each([&](int64_t task) {
+          for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) body(i);
+        });
+      });
+    });
+  }
+
   explicit Schedule(const Search& search) : Schedule(search.x, search.y, search.dim) {}
 };
 

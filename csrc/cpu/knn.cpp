@@ -65,9 +65,9 @@ class Searcher {
 template <class T, int D>
 void search_examples(const Search& search, Path path, const Output& output) {
   const Schedule schedule(search);
-  run_workers(schedule.small.size(), schedule.threads, [&](Tasks& tasks) {
+  schedule.share_small([&](auto each) {
     Searcher<T, D> searcher(search, path, output);
-    tasks.each([&](int64_t i) { searcher.run(schedule.small[i], 1); });
+    each([&](int64_t i) { searcher.run(schedule.small[i], 1); });
   });
   DefaultFloatMode mode;
   Searcher<T, D> searcher(search, path, output);

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/backend.h"
+#include "cpu/pages.h"
 #include "cpu/threads.h"
 
 namespace pyg_knn {
@@ -41,7 +42,9 @@ void unit_vectors(const void* vectors, void* units, int64_t count, int dim, bool
   });
 }
 
-void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t, uint32_t, Stream) {
+void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t images, uint32_t,
+                  Stream) {
+  prefer_huge_pages(output.images, size_t{images} * sizeof(Image));
   constexpr int64_t kStep = 1024;
   const Cloud& atoms = tiling.atoms;
   std::exclusive_scan(tiling.counts(), tiling.counts() + atoms.size, tiling.offsets, int64_t{0});

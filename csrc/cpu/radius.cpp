@@ -12,6 +12,8 @@ namespace {
 constexpr uint32_t kLeastKept = 256;
 // For each query: enough for about 50 neighbours.
 constexpr size_t kTrailWords = 11;
+constexpr int kRowsAhead = 2;
+constexpr uint64_t kEdgesPerReport = 1 << 20;  // threads would fight over a running total
 constexpr int64_t kCentresPerTask = 1 << 18;
 
 template <class T, int D>
@@ -38,10 +40,12 @@ class CpuRadiusSearch : public RadiusSearch {
   void prepare(void*) override {}
 
   Tally count(uint64_t most_edges, void*) override {
+    row_ptr_.reserve(size_t{reach_.rows} + 1);
+    prefer_huge_pages(row_ptr_.data(), row_ptr_.capacity() * sizeof(int64_t));
     row_ptr_.assign(size_t{reach_.rows} + 1, 0);
     trails_.emplace(kTrailWords * size_t{search_.y.size} + kLeaf * kLeaf);
     farthest_in_trails_ = reach_.farthest;
-    std::atomic<uint64_t> edges{0};
+    alignas(64) std::atomic<uint64_t> edges{0};
     const auto clear_trails = [](Trees& trees) {
       trees.trails.assign(trees.leaves.size(), nullptr);
     };
@@ -56,15 +60,14 @@ class CpuRadiusSearch : public RadiusSearch {
           counts.reset(search_.k);
           Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
           if (trees.is_kept) trees.trails[index] = counts.keep_trail(*trails_);
-          uint64_t found = 0;
           for_each_bit(asking, [&](int i) {
-            found += row_ptr_[counts.centre(i).query + 1] = counts.length(i);
+            counts.unreported += row_ptr_[counts.centre(i).query + 1] = counts.length(i);
           });
-          edges.fetch_add(found, std::memory_order_relaxed);
+          if (counts.unreported >= kEdgesPerReport) edges += std::exchange(counts.unreported, 0);
         });
     const int64_t widest = *std::max_element(row_ptr_.begin(), row_ptr_.end());
     std::partial_sum(row_ptr_.begin(), row_ptr_.end(), row_ptr_.begin());
-    return {edges, uint32_t(widest)};
+    return {uint64_t(row_ptr_.back()), uint32_t(widest)};
   }
 
   void write(RadiusOutput output, std::optional<uint32_t> width) override {
@@ -92,12 +95,18 @@ class CpuRadiusSearch : public RadiusSearch {
         rows.aim(search_, reach_, example, queries(trees).coordinates(leaf), leaf.size, asking);
         Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
       }
-      if (cuts_space_) {
-        for_each_bit(
-            asking, [&](int i) { fetch_row(output, rows.centre(i), rows.row(i), rows.length(i)); });
-      }
       rows.finish(asking);
+      // Memory is asked for a few rows ahead, so that it arrives while the others are written.
+      uint32_t ahead = cuts_space_ ? asking : 0;
+      const auto fetch_next = [&] {
+        if (!ahead) return;
+        const int i = __builtin_ctz(ahead);
+        fetch_row(output, rows.centre(i), rows.row(i), rows.length(i));
+        ahead &= ahead - 1;
+      };
+      for (int n = 0; n < kRowsAhead; ++n) fetch_next();
       for_each_bit(asking, [&](int i) {
+        fetch_next();
         write_row(output, example, rows.centre(i), rows.row(i), rows.length(i));
       });
     });
@@ -135,6 +144,7 @@ class CpuRadiusSearch : public RadiusSearch {
     const Row row = output.row(search_, centre.query);
     found = lesser(found, row.length);
     for (uint32_t i = 0; i < found; ++i) {
+      if (ids[i] == kNoIndex) __builtin_unreachable();
       centre.write<T>(output, row.begin + i, centre.neighbour(reach, ids[i]));
     }
     for (uint32_t i = found; i < row.length; ++i) {
@@ -164,10 +174,10 @@ class CpuRadiusSearch : public RadiusSearch {
       share_leaves(trees.leaves.size(), threads, collector,
                    [&](int64_t index, Collector& own) { body(trees, example.number, index, own); });
     };
-    run_workers(schedule_.small.size(), schedule_.threads, [&](Tasks& tasks) {
+    schedule_.share_small([&](auto each) {
       Trees spare(search_.dim, false);
       Collector collector;
-      tasks.each([&](int64_t i) { run(schedule_.small[i], kept_[i], 1, spare, collector); });
+      each([&](int64_t i) { run(schedule_.small[i], kept_[i], 1, spare, collector); });
     });
     DefaultFloatMode mode;
     Trees spare(search_.dim, false);

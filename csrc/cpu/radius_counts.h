@@ -32,12 +32,24 @@ class Trails {
     prefer_huge_pages(words_.get(), words * sizeof(uint32_t));
   }
 
+  // Memory that one thread has to itself.
+  struct Share {
+    size_t begin = 0, end = 0;
+  };
+
   // Returns the copy, or null.
-  const uint32_t* keep(const uint32_t* trail, size_t words) {
-    const size_t begin = used_.fetch_add(words, std::memory_order_relaxed);
-    if (begin + words > capacity_) return nullptr;
-    std::copy_n(trail, words, &words_[begin]);
-    return &words_[begin];
+  const uint32_t* keep(const uint32_t* trail, size_t words, Share& share) {
+    if (share.end - share.begin < words) {
+      const size_t size = greater(words, lesser<size_t>(capacity_ / 64, 1 << 15));
+      if (used_.load(std::memory_order_relaxed) + size > capacity_) return nullptr;
+      const size_t begin = used_.fetch_add(size, std::memory_order_relaxed);
+      if (begin + size > capacity_) return nullptr;
+      share = {begin, begin + size};
+    }
+    uint32_t* const copy = &words_[share.begin];
+    share.begin += words;
+    std::copy_n(trail, words, copy);
+    return copy;
   }
 
  private:
@@ -49,6 +61,8 @@ class Trails {
 template <class T>
 class RowCounts : public Balls<T> {
  public:
+  uint64_t unreported = 0;  // edges, for its owner to keep track of
+
   void reset(uint32_t cap) {
     cap_ = cap;
     full_ = queries_ = 0;
@@ -67,7 +81,7 @@ class RowCounts : public Balls<T> {
     chosen = this->inside(query, chosen, distances, ids);
     const uint32_t count = counts_[query] += __builtin_popcount(chosen);
     // Stopping spoils the trail, so a row may run somewhat past the cap.
-    full_ |= uint32_t{count / 2 >= cap_} << query;
+    if (__builtin_expect(count / 2 >= cap_, 0)) full_ |= 1u << query;
     queries_ |= uint32_t{chosen != 0} << query;
     ids_ = ids;
     *top_ = chosen;
@@ -85,12 +99,13 @@ class RowCounts : public Balls<T> {
   // Null if the trail does not have every point of every row.
   const uint32_t* keep_trail(Trails& trails) {
     store(step_, Step{});
-    return is_whole_ && !full_ ? trails.keep(trail_, top_ - trail_) : nullptr;
+    return is_whole_ && !full_ ? trails.keep(trail_, top_ - trail_, share_) : nullptr;
   }
 
  private:
   static constexpr int kLongestTrail = 2048;
 
+  Trails::Share share_;
   uint32_t cap_, full_, queries_;
   bool is_whole_;
   const uint32_t* ids_;
