@@ -101,8 +101,9 @@ class SamplingTransform(PointTransform):
 
 
 def _is_per_face(data: Any, store: BaseStorage, key: str) -> bool:
-    length, faces = (records.length(data, store, name) for name in (key, "face"))
-    return "face" in key.split("_") and length == faces
+    if "face" not in key.split("_"):
+        return False
+    return records.length(data, store, key) == records.length(data, store, "face")
 
 
 def _is_list_per_example(value: Any, slices: Tensor | None) -> bool:

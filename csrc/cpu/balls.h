@@ -21,20 +21,16 @@ class Balls {
     return asking;
   }
 
-  // Comes after find_centres, and before a walk.
-  void aim(const Search& search, const Reach& reach, int64_t example, const T* coordinates,
-           uint32_t size, uint32_t asking) {
+  // Comes after find_centres, and before a walk. `low` and `high` are the leaf's box.
+  void aim(const Search& search, const Reach& reach, int64_t example, const T* low, const T* high,
+           uint32_t asking) {
     search_ = &search, reach_ = &reach, example_ = example;
     banded_ = 0;
     std::fill_n(outer_, kLeaf, Ball<T>::empty().outer);
     // A ball's band only widens with the distance from the origin, so the leaf's farthest corner
     // serves all its queries.
     Vec3 corner{};
-    for (int c = 0; c < 3 && reach.images; ++c) {
-      for (uint32_t i = 0; i < size; ++i) {
-        corner.at[c] = greater<double>(corner.at[c], std::fabs(coordinates[c * size + i]));
-      }
-    }
+    for (int c = 0; c < 3 && reach.images; ++c) corner.at[c] = greater(-low[c], high[c]);
     const auto ball_of = [&](int i) {
       return Ball<T>::of(search, reach, centres_[i].query, example, corner);
     };

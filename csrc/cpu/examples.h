@@ -37,23 +37,15 @@ struct Schedule {
     }
   }
 
-  // Calls `worker(each)` on every thread, where `each(body)` calls `body(i)` for its small
-  // examples.
+  // Runs `worker(tasks)` on the threads, with a task for each small example.
   template <class Worker>
   void share_small(Worker worker) const {
     // Asking for the next task can cost as much as a tiny example does.
     constexpr int64_t kWorkPerTask = 512;
     int64_t largest = 1;
     for (const Example& example : small) largest = greater(largest, example.work());
-    const int64_t count = small.size(),
-                  step = lesser(kWorkPerTask / largest, count / (4 * threads)) + 1;
-    run_workers(ceil_div(count, step), threads, [&](Tasks& tasks) {
-      worker([&](auto body) {
-        tasks.each([&](int64_t task) {
-          for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) body(i);
-        });
-      });
-    });
+    const int64_t count = small.size();
+    run_workers(count, threads, worker, lesser(kWorkPerTask / largest, count / (4 * threads)) + 1);
   }
 
   explicit Schedule(const Search& search) : Schedule(search.x, search.y, search.dim) {}
@@ -67,13 +59,11 @@ void share_leaves(int64_t count, int threads, Collector& spare, Body body) {
     for (int64_t i = 0; i < count; ++i) body(i, spare);
     return;
   }
-  const int64_t step = lesser(kLeavesPerTask, count / (4 * threads) + 1);
-  run_workers(ceil_div(count, step), threads, [&](Tasks& tasks) {
+  const auto worker = [&](Tasks& tasks) {
     Collector own;
-    tasks.each([&](int64_t task) {
-      for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) body(i, own);
-    });
-  });
+    tasks.each([&](int64_t i) { body(i, own); });
+  };
+  run_workers(count, threads, worker, lesser(kLeavesPerTask, count / (4 * threads) + 1));
 }
 
 }  // namespace pyg_knn

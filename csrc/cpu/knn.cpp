@@ -65,9 +65,9 @@ class Searcher {
 template <class T, int D>
 void search_examples(const Search& search, Path path, const Output& output) {
   const Schedule schedule(search);
-  schedule.share_small([&](auto each) {
+  schedule.share_small([&](Tasks& tasks) {
     Searcher<T, D> searcher(search, path, output);
-    each([&](int64_t i) { searcher.run(schedule.small[i], 1); });
+    tasks.each([&](int64_t i) { searcher.run(schedule.small[i], 1); });
   });
   DefaultFloatMode mode;
   Searcher<T, D> searcher(search, path, output);

@@ -33,12 +33,11 @@ void unit_vectors(const void* vectors, void* units, int64_t count, int dim, bool
   const int64_t step = ceil_div(1 << 14, dim);
   with_scalar(is_double, [&](auto scalar) {
     using T = decltype(scalar);
-    parallel_for(ceil_div(count, step), thread_count(), [&](int64_t task) {
-      for (int64_t i = task * step; i < lesser(count, (task + 1) * step); ++i) {
-        to_unit_vector(static_cast<const T*>(vectors) + i * dim, dim,
-                       static_cast<T*>(units) + i * dim);
-      }
-    });
+    const auto normalise = [&](int64_t i) {
+      to_unit_vector(static_cast<const T*>(vectors) + i * dim, dim,
+                     static_cast<T*>(units) + i * dim);
+    };
+    parallel_for(count, thread_count(), normalise, step);
   });
 }
 

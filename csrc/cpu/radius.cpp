@@ -56,7 +56,7 @@ class CpuRadiusSearch : public RadiusSearch {
           const uint32_t asking = counts.find_centres(reach_, queries(trees).ids(leaf), leaf.size);
           if (!asking) return;
           for_each_bit(asking, [&](int i) { prefetch(&row_ptr_[counts.centre(i).query + 1]); });
-          counts.aim(search_, reach_, example, queries(trees).coordinates(leaf), leaf.size, asking);
+          counts.aim(search_, reach_, example, leaf.low(), leaf.high(), asking);
           counts.reset(search_.k);
           Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
           if (trees.is_kept) trees.trails[index] = counts.keep_trail(*trails_);
@@ -92,7 +92,7 @@ class CpuRadiusSearch : public RadiusSearch {
       if (has_trails && trees.is_kept && trees.trails[index]) {
         follow_trail(trees.trails[index], rows);
       } else {
-        rows.aim(search_, reach_, example, queries(trees).coordinates(leaf), leaf.size, asking);
+        rows.aim(search_, reach_, example, leaf.low(), leaf.high(), asking);
         Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
       }
       rows.finish(asking);
@@ -117,12 +117,11 @@ class CpuRadiusSearch : public RadiusSearch {
 
   // The rows are written in the tree's order, which is all over the output. This part need not be.
   void write_centres(int64_t* centres) const {
-    const int64_t rows = reach_.rows, step = ceil_div(rows, row_ptr_.back() / kCentresPerTask + 1);
-    parallel_for(ceil_div(rows, step), schedule_.threads, [&](int64_t task) {
-      for (int64_t row = task * step; row < lesser(rows, (task + 1) * step); ++row) {
-        std::fill(centres + row_ptr_[row], centres + row_ptr_[row + 1], row);
-      }
-    });
+    const auto fill = [&](int64_t row) {
+      std::fill(centres + row_ptr_[row], centres + row_ptr_[row + 1], row);
+    };
+    const int64_t step = ceil_div(reach_.rows, row_ptr_.back() / kCentresPerTask + 1);
+    parallel_for(reach_.rows, schedule_.threads, fill, step);
   }
 
   void fetch_row(const RadiusOutput& output, const Centre& centre, const uint32_t* ids,
@@ -174,10 +173,10 @@ class CpuRadiusSearch : public RadiusSearch {
       share_leaves(trees.leaves.size(), threads, collector,
                    [&](int64_t index, Collector& own) { body(trees, example.number, index, own); });
     };
-    schedule_.share_small([&](auto each) {
+    schedule_.share_small([&](Tasks& tasks) {
       Trees spare(search_.dim, false);
       Collector collector;
-      each([&](int64_t i) { run(schedule_.small[i], kept_[i], 1, spare, collector); });
+      tasks.each([&](int64_t i) { run(schedule_.small[i], kept_[i], 1, spare, collector); });
     });
     DefaultFloatMode mode;
     Trees spare(search_.dim, false);

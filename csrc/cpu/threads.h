@@ -43,25 +43,27 @@ class DefaultFloatMode {
   std::fenv_t saved_;
 };
 
-// Hands out [0, count) to whichever thread asks next.
+// Hands out [0, count) to whichever thread asks next, `step` at a time.
 class Tasks {
  public:
-  explicit Tasks(int64_t count) : count_(count) {}
+  Tasks(int64_t count, int64_t step) : count_(count), step_(step) {}
 
   template <class Body>
   void each(Body body) {
-    for (int64_t task; (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_;) body(task);
+    for (int64_t first; (first = next_.fetch_add(step_, std::memory_order_relaxed)) < count_;) {
+      for (int64_t i = first, end = lesser(first + step_, count_); i < end; ++i) body(i);
+    }
   }
 
  private:
-  const int64_t count_;
+  const int64_t count_, step_;
   std::atomic<int64_t> next_{0};
 };
 
 // Runs `worker(tasks)` on up to `threads` threads, and passes on the first exception.
 template <class Worker>
-void run_workers(int64_t count, int threads, Worker worker) {
-  Tasks tasks(count);
+void run_workers(int64_t count, int threads, Worker worker, int64_t step = 1) {
+  Tasks tasks(count, step);
   std::exception_ptr error;
   std::atomic<bool> failed{false};
   auto guarded = [&] {
@@ -72,11 +74,12 @@ void run_workers(int64_t count, int threads, Worker worker) {
       if (!failed.exchange(true)) error = std::current_exception();
     }
   };
-  if (threads > 1 && count > 1) {
+  if (threads > 1 && count > step) {
     const auto call = [](int64_t, int64_t, void* context) {
       (*static_cast<decltype(guarded)*>(context))();
     };
-    torch_threads.parallel_for(0, lesser<int64_t>(threads, count), 1, call, &guarded);
+    torch_threads.parallel_for(0, lesser<int64_t>(threads, ceil_div(count, step)), 1, call,
+                               &guarded);
   } else {
     guarded();
   }
@@ -84,8 +87,8 @@ void run_workers(int64_t count, int threads, Worker worker) {
 }
 
 template <class Body>
-void parallel_for(int64_t count, int threads, Body body) {
-  run_workers(count, threads, [&](Tasks& tasks) { tasks.each(body); });
+void parallel_for(int64_t count, int threads, Body body, int64_t step = 1) {
+  run_workers(count, threads, [&](Tasks& tasks) { tasks.each(body); }, step);
 }
 
 }  // namespace pyg_knn

@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
 class Images(NamedTuple):
     cloud: Cloud
     records: Tensor  # int32: an Image for each, and then each atom's home
+    addresses: tuple[int, int]  # of those two parts
     pairs: int
     largest: int
 
@@ -109,14 +110,14 @@ class Crystals:
             raise memory.too_many(count, device, noun)
         points = memory.allocate((count, 3), self.dtype, device, count, noun)
         records = memory.allocate((4 * count + self.atoms.size,), torch.int32, device, count, noun)
+        addresses = (address(records), address(records) + 16 * count)
         batch = None
         if survey.largest < self.atoms.size or self.cells[3] or self.cells[4]:
             batch = memory.allocate((count,), torch.int64, device, count, noun)
         self.backend.kernels.write_images(
             tiling.fields,
             address(points),
-            address(records),
-            address(records) + 16 * count,
+            *addresses,
             address(batch),
             count,
             survey.widest,
@@ -124,7 +125,9 @@ class Crystals:
         )
         pairs = min(survey.pairs * count // max(self.atoms.size, 1), 2**63)
         largest = min(survey.largest * survey.widest, count)
-        return Images(Cloud("pos", "", points, batch, None, self.dtype), records, pairs, largest)
+        return Images(
+            Cloud("pos", "", points, batch, None, self.dtype), records, addresses, pairs, largest
+        )
 
     def examples(self) -> Examples:
         """For an input that `tiling` has passed."""

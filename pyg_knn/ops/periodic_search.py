@@ -79,9 +79,8 @@ class PeriodicSearch:
         own = Self.ORDINARY if self.loop else Self.SKIPPED
         search = Search(crystals.backend, cloud, cloud, cloud.size if cap is None else cap, own=own)
         search.radii = radii
-        atoms, records = address(crystals.given), address(images.records)
-        homes = records + 16 * cloud.size
-        reach = (r, atoms, atoms, crystals.atoms.size, records, homes, crystals.cells)
+        atoms = address(crystals.given)
+        reach = (r, atoms, atoms, crystals.atoms.size, *images.addresses, crystals.cells)
         return Rows(search, reach, images.pairs, images.largest)
 
     def _candidates(
@@ -89,7 +88,7 @@ class PeriodicSearch:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Padded tables of atoms, shifts and exact sums, with each atom's k nearest among them."""
         cloud, size = images.cloud, self.crystals.atoms.size
-        wrapped = images.records[4 * cloud.size :]
+        wrapped = images.records[-size:]
         batch = None if cloud.batch is None else cloud.batch[wrapped]
         queries = Cloud("pos", "", cloud.points[wrapped], batch, None, self.dtype)
         queries.ids = self.crystals.atoms.ids
