@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from . import workloads
 from .families import FAMILIES
-from .measure import Entry, Family, median_ms
+from .measure import Entry, Family, draw_points, median_ms
 
 DOCS = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -23,16 +23,20 @@ DOCS = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 def chosen_cases(kind: str, options: argparse.Namespace) -> list[str]:
     most = 10**7 if options.device.type == "cuda" else 10**6
     is_whole = not options.cases or kind in options.cases
+
+    def is_quick(case: workloads.Case) -> bool:
+        return type(case) is not workloads.Case or (case.dim <= 4 and case.size <= most)
+
     return [
         f"{kind}/{name}"
         for name, case in workloads.CASES[kind].items()
-        if f"{kind}/{name}" in options.cases or (is_whole and case.dim <= 4 and case.size <= most)
+        if f"{kind}/{name}" in options.cases or (is_whole and is_quick(case))
     ]
 
 
 def installed_peers(family: Family, device: torch.device) -> dict[str, Entry]:
     peers = {peer.__name__: peer for peer in family.peers[device.type] if find_spec(peer.__name__)}
-    if device.type == "cpu":
+    if device.type == "cpu" and family.draw is draw_points:
         # A peer's thread pool can be limited only once it is loaded.
         for entry in peers.values():
             entry(torch.rand(1, 4, 3), workloads.Case("uniform", 1, 4, 3, k=1))
@@ -49,7 +53,7 @@ def row(
     kind, own_name = name.split("/")
     case = workloads.CASES[kind][own_name]
     case = dataclasses.replace(case, size=round(case.size * options.scale))
-    points = torch.from_numpy(workloads.points(case, options.seed)).to(options.device)
+    points = family.draw(case, options.seed, options.device)
     share_right = family.check(points, case)
     cells, times = [name], {}
     for label, entry in (family.ours | peers).items():

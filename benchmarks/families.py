@@ -1,6 +1,6 @@
 """The families of cases, under the names that benchmarks/workloads.py gives them."""
 
-from . import fps, knn, radius, tiny
+from . import fps, knn, radius, scatter, tiny
 
 FAMILIES = {
     "knn": knn.FAMILY,
@@ -8,4 +8,7 @@ FAMILIES = {
     "tiny": tiny.FAMILY,
     "periodic": radius.PERIODIC_FAMILY,
     "fps": fps.FAMILY,
+    "scatter": scatter.FAMILY,
+    "softmax": scatter.SOFTMAX_FAMILY,
+    "gather_reduce": scatter.GATHER_FAMILY,
 }

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import pyg_knn
 
+from . import workloads
 from .workloads import Case
 
 SAMPLED_ROWS = 256
@@ -29,9 +30,14 @@ class Contender:
     answer: Callable[[Any], Tensor]
 
 
-# Takes `[examples, size, dim]` points and gets its own native layout ready outside the timer.
+# Takes what its family draws, and gets its own native layout ready outside the timer.
 # Building an index is inside it. None where the case is out of the contender's range.
 Entry = Callable[[Tensor, Case], Contender | None]
+
+
+def draw_points(case: Case, seed: int, device: torch.device) -> Tensor:
+    """`[examples, size, dim]`."""
+    return torch.from_numpy(workloads.points(case, seed)).to(device)
 
 
 @dataclass
@@ -40,6 +46,7 @@ class Family:
     peers: dict[str, list[Entry]]  # by device type; each is named after the module it needs
     # Gives the function that tells what share of an answer is right.
     check: Callable[[Tensor, Case], Callable[[Tensor], float]]
+    draw: Callable[[Case, int, torch.device], Tensor] = draw_points
 
 
 def median_ms(run: Callable[[], Any], device: torch.device, seconds: float) -> float:

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from pyg_knn import backends
 from pyg_knn.ops import search
@@ -12,6 +14,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda"):
             item.add_marker(needs_gpu)
+
+
+def use_kernels(kernels, monkeypatch):
+    if kernels == "cuda":
+        return "cuda"
+    monkeypatch.setattr(backends, "cpu", backends.load_cpu(kernels))
+    return "cpu"
 
 
 def all_paths():
@@ -34,10 +43,29 @@ def path_device(request, monkeypatch):
     """Each device, with each of its paths forced in turn."""
     kernels, path = request.param
     monkeypatch.setattr(search, "forced_path", path)
-    if kernels == "cuda":
-        return "cuda"
-    monkeypatch.setattr(backends, "cpu", backends.load_cpu(kernels))
-    return "cpu"
+    return use_kernels(kernels, monkeypatch)
+
+
+@pytest.fixture(params=[*backends.instruction_sets(), pytest.param("cuda", marks=pytest.mark.cuda)])
+def kernel_device(request, monkeypatch):
+    """Each device, with each of the CPU's instruction sets in turn."""
+    return use_kernels(request.param, monkeypatch)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        self.size = max([self.size, *sizes])
+        return result
+
+
+@pytest.fixture
+def largest_tensor():
+    """Within `with`, it notes the size of the largest result of any operator."""
+    return LargestTensor()
 
 
 @pytest.fixture(autouse=True)

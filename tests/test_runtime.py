@@ -1,28 +1,18 @@
 """Threads, processes, streams, memory, and devices that the kernels do not serve."""
 
-import os
 import re
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
 from oracles import batch_of, brute_graph, brute_radius_graph
+from processes import python
 from torch_geometric.data import Batch, Data
 
 import pyg_knn
 from pyg_knn import backends, batch_to_ptr, knn_graph, knn_table, radius_graph, radius_table
 from pyg_knn.transforms import KNNGraph
-
-
-def python(*arguments, **environment):
-    command = [sys.executable, *map(textwrap.dedent, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=300, env=os.environ | environment
-    )
 
 
 def every_kernel(x, batch=None):

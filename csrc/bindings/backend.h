@@ -123,11 +123,56 @@ inline void bind_fps(py::module_& module) {
       Unlocked());
 }
 
+// A job's scratch comes from `allocate(bytes, device)`, a tensor. torch's allocator follows
+// the stream, so the tensor may go once the kernels are launched.
+template <class Job>
+bool run_with_scratch(const Job& job, py::handle allocate, py::handle device, Address stream) {
+  const size_t bytes = scratch_bytes(job);
+  const py::object scratch = bytes ? allocate(bytes, device) : py::object();
+  const Address address = bytes ? scratch.attr("data_ptr")().cast<Address>() : 0;
+  py::gil_scoped_release unlocked;
+  return run(job, at(address), at(stream));
+}
+
+inline void bind_reductions(py::module_& module) {
+  // `outputs` are those of the wanted statistics, in order.
+  module.def("reduce", [](const LayoutFields& layout, const RowsFields& input, uint32_t wanted,
+                          bool any_order, const std::vector<Address>& outputs, py::handle allocate,
+                          py::handle device, Address stream) {
+    auto reduction = to_job<Reduction>(layout, input);
+    reduction.wanted = wanted;
+    reduction.any_order = any_order;
+    for (int statistic = 0, next = 0; statistic < kStatistics; ++statistic) {
+      if (wanted >> statistic & 1) reduction.outputs[statistic] = at(outputs.at(next++));
+    }
+    return run_with_scratch(reduction, allocate, device, stream);
+  });
+  module.def("spread", [](const LayoutFields& layout, const RowsFields& input, int rule,
+                          Address first, Address second, Address output, py::handle allocate,
+                          py::handle device, Address stream) {
+    auto spread = to_job<Spread>(layout, input);
+    spread.rule = Rule(rule);
+    spread.first = at(first);
+    spread.second = at(second);
+    spread.output = at(output);
+    return run_with_scratch(spread, allocate, device, stream);
+  });
+  module.def(
+      "row_products",
+      [](int type, int64_t width, uint32_t rows, const RowsFields& left, const RowsFields& right,
+         Address output, Address stream) {
+        return run(RowProducts{Type(type), width, rows, to_rows(left), to_rows(right), at(output)},
+                   at(stream));
+      },
+      Unlocked());
+}
+
 inline void bind_backend(py::module_& module) {
   module.attr("MAILBOX_BYTES") = kMailboxBytes;
   bind_knn(module);
   bind_radius(module);
   bind_fps(module);
+  bind_reductions(module);
 }
 
 }  // namespace pyg_knn

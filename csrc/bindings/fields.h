@@ -85,4 +85,21 @@ inline Picks to_picks(const PicksFields& fields) {
   return {at<int64_t>(positions), at<int64_t>(offsets), examples, widest, largest};
 }
 
+// The type, the outer size and the width, then the Groups.
+using LayoutFields = std::tuple<int, int64_t, int64_t, Address, Address, uint32_t, uint32_t>;
+using RowsFields = std::tuple<Address, Address, Address, uint32_t>;
+
+inline Rows to_rows(const RowsFields& fields) {
+  const auto [values, source, weights, height] = fields;
+  return {at(values), at<int64_t>(source), at(weights), height};
+}
+
+// A Reduction or a Spread, as far as the two are alike.
+template <class Job>
+Job to_job(const LayoutFields& layout, const RowsFields& input) {
+  const auto [type, outer, width, index, ptr, rows, count] = layout;
+  return {Type(type), outer, width, {at<int64_t>(index), at<int64_t>(ptr), rows, count},
+          to_rows(input)};
+}
+
 }  // namespace pyg_knn

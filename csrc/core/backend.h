@@ -6,6 +6,7 @@
 
 #include "core/fps.h"
 #include "core/radius.h"
+#include "core/reduction.h"
 
 namespace pyg_knn {
 
@@ -83,5 +84,12 @@ void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, St
 size_t fps_scratch_bytes(const Sampling& sampling, uint32_t largest, std::optional<bool> tree);
 void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree, void* scratch,
          void* mailbox, Stream stream);
+
+// These wait for nothing. `run` is false if the CPU met an index or a ptr that is out of range.
+size_t scratch_bytes(const Reduction& reduction);
+size_t scratch_bytes(const Spread& spread);
+bool run(const Reduction& reduction, void* scratch, Stream stream);
+bool run(const Spread& spread, void* scratch, Stream stream);
+bool run(const RowProducts& products, Stream stream);
 
 }  // namespace pyg_knn

@@ -131,21 +131,37 @@ PYG_KNN_INLINE uint32_t lanes_under(Vector<int32_t> a, Vector<int32_t> b) {
 #endif
 }
 
+// A bit for each lane where a != b.
+PYG_KNN_INLINE uint32_t lanes_unequal(Vector<int64_t> a, Vector<int64_t> b) {
+#if defined(__AVX512F__)
+  return _mm512_cmpneq_epi64_mask(__m512i(a), __m512i(b));
+#elif defined(__AVX2__)
+  return _mm256_movemask_pd(Vector<double>(a != b));
+#else
+  return (a[0] != b[0]) | (a[1] != b[1]) << 1;
+#endif
+}
+
 template <int Mask, class V, size_t... Lanes>
 PYG_KNN_INLINE V swap_lanes(V vector, std::index_sequence<Lanes...>) {
   return V{vector[Lanes ^ Mask]...};
 }
 
-// In every lane.
-template <class V, int Mask = 1>
-PYG_KNN_INLINE V greatest_lane(V vector) {
+// Combines all lanes, into every one.
+template <class V, int Mask = 1, class Combine>
+PYG_KNN_INLINE V across_lanes(V vector, Combine combine) {
   constexpr int kCount = sizeof(V) / sizeof(vector[0]);
   if constexpr (Mask == kCount) {
     return vector;
   } else {
-    return greatest_lane<V, 2 * Mask>(
-        greater(vector, swap_lanes<Mask>(vector, std::make_index_sequence<kCount>{})));
+    return across_lanes<V, 2 * Mask>(
+        combine(vector, swap_lanes<Mask>(vector, std::make_index_sequence<kCount>{})), combine);
   }
+}
+
+template <class V>
+PYG_KNN_INLINE V greatest_lane(V vector) {
+  return across_lanes(vector, [](V a, V b) { return greater(a, b); });
 }
 
 // Lanes past the first vector's are the second's.

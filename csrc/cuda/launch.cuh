@@ -17,7 +17,7 @@ inline void check(cudaError_t status) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch_with_memory(void (*kernel)(Parameters...), int64_t blocks, int threads,
+void launch_with_memory(void (*kernel)(Parameters...), int64_t blocks, dim3 threads,
                         size_t shared_bytes, Stream stream, const Arguments&... arguments) {
   if (blocks == 0) return;
   kernel<<<blocks, threads, shared_bytes, static_cast<cudaStream_t>(stream)>>>(arguments...);
@@ -25,7 +25,7 @@ void launch_with_memory(void (*kernel)(Parameters...), int64_t blocks, int threa
 }
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Stream stream,
+void launch(void (*kernel)(Parameters...), int64_t blocks, dim3 threads, Stream stream,
             const Arguments&... arguments) {
   launch_with_memory(kernel, blocks, threads, 0, stream, arguments...);
 }

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from pyg_knn import backends
 
 # `Library` costs a fraction of what `torch.library.custom_op` does for each call.
 LIBRARY = torch.library.Library("pyg_knn", "DEF")
+_DISPATCHERS: dict[Any, Callable[..., Any]] = {}
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +37,38 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     name = LIBRARY.define(schema, tags=tags)
     LIBRARY.impl(name, dispatch, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyg_knn::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.pyg_knn, name).default
+    operator = getattr(torch.ops.pyg_knn, name).default
+    _DISPATCHERS[operator] = dispatch
+    return operator
+
+
+def differentiate(operator: Any, apply: Callable[..., Any]) -> None:
+    """`apply` gets the operator without its derivative, then the schema's arguments.
+
+    Unlike `torch.library.register_autograd`, it lets a derivative ask the forward pass for more
+    than the caller did, and spares plain tensors a second trip through the dispatcher.
+    """
+    direct, is_plain = _DISPATCHERS[operator], {}
+
+    def redispatch(keys: Any, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if (code := keys.raw_repr()) not in is_plain:
+            is_plain[code] = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in (
+                torch.DispatchKey.CPU,
+                torch.DispatchKey.CUDA,
+            )
+        below = direct if is_plain[code] else partial(redispatch, keys)
+        # A tangent must reach `apply` too, to be refused there and not dropped.
+        if forward_ad._current_level >= 0 or (
+            torch._C._any_requires_grad(*arguments) and torch.is_grad_enabled()
+        ):
+            return apply(below, *arguments)
+        return below(*arguments)
+
+    LIBRARY.impl(operator, kernel, "Autograd", with_keyset=True)
 
 
 def dynamic_size() -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def too_many(count: int, device: torch.device, noun: str = "edges") -> torch.Out
 
 
 def allocate(
-    shape: tuple[int, ...],
+    shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
     count: int,

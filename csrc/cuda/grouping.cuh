@@ -1,0 +1,41 @@
+// The groups of a reduction, laid out for its kernel.
+#pragma once
+
+#include "cuda/packs.cuh"
+
+namespace pyg_knn {
+
+inline constexpr uint32_t kNoGroup = 0xffffffff;
+inline constexpr int kOwnerShift = 7;
+
+// Only the device knows which holds.
+enum class Arrangement : uint32_t {
+  kInPlace,  // position p is row p
+  kSorted,   // position p is row order[p], and rows ascend within a group
+  kReduced,  // the results are written already
+};
+
+struct Grouping {
+  Arrangement* arrangement;
+  uint32_t* ptr;       // into positions
+  uint32_t* owners;    // the group of each position that is a multiple of 2^kOwnerShift
+  uint32_t* counters;  // zeros, for the reduction's own use
+  uint32_t counter_count;
+
+  // For an index. Each pass of the sort goes from one pair of arrays to the other, and the last
+  // into the first pair.
+  uint32_t *keys[2], *rows[2];
+  uint32_t* tallies;
+
+  Grouping(const Groups& groups, uint32_t counter_count, Arena& arena);
+
+  __device__ const uint32_t* order() const { return rows[0]; }
+};
+
+// One launch, which reads nothing back.
+void arrange(const Reduction& reduction, const Grouping& grouping, Stream stream);
+
+// owners[i] = the group of row `i << shift` under a ptr, or kNoGroup.
+void find_owners(const Groups& groups, int shift, uint32_t* owners, Stream stream);
+
+}  // namespace pyg_knn

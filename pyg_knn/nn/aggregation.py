@@ -1,0 +1,269 @@
+"""PyG's aggregations on these kernels. Each is a subclass of PyG's, and takes its arguments."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import aggr as stock
+
+from pyg_knn.ops.broadcast import as_dim
+from pyg_knn.ops.groups import wide
+from pyg_knn.ops.reduce import MAX, MEAN, MIN, PRODUCT, SUM, VARIANCE, members, named, reduce_groups
+from pyg_knn.ops.spread import softmax
+
+# Under this variance, PyG's standard deviation is zero.
+_LEAST_VARIANCE = 1e-5
+
+
+def _layout(
+    x: Tensor, index: Tensor | None, ptr: Tensor | None, dim_size: int | None, dim: int
+) -> tuple[Tensor, bool, int, int | None]:
+    """The operators' arguments for the groups."""
+    if index is not None:
+        return index, False, as_dim(x, dim), dim_size
+    if ptr is None:
+        raise ValueError("an aggregation needs 'index' or 'ptr' (got neither)")
+    return ptr, True, as_dim(x, dim), None
+
+
+def _statistics(x: Tensor, layout: tuple[Any, ...], wanted: int) -> dict[int, Tensor]:
+    if x.is_floating_point():
+        return dict(zip(members(wanted), reduce_groups(x, *layout, wanted), strict=True))
+    # PyG's mean of integers does not round.
+    return {
+        s: reduce_groups(x * 1.0 if s & (MEAN | VARIANCE) else x, *layout, s)[0]
+        for s in members(wanted)
+    }
+
+
+class _OnKernels(stock.Aggregation):
+    """PyG's aggregations reach their sums, means and extremes through `reduce`."""
+
+    def reduce(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+        reduce: str = "sum",
+    ) -> Tensor:
+        wanted, layout = named(reduce), _layout(x, index, ptr, dim_size, dim)
+        if x.is_floating_point():
+            return reduce_groups(x, *layout, wanted)[0]
+        return _statistics(x, layout, wanted)[wanted]
+
+
+class _Basic(_OnKernels):
+    """One that follows from the statistics of a single pass, which others can share."""
+
+    needs: ClassVar[int]
+
+    def result(self, found: dict[int, Tensor], semi_grad: bool) -> Tensor:
+        return found[self.needs]
+
+    def __str__(self) -> str:
+        # MessagePassing keeps this as its `aggr`, and fuses sparse inputs only under a plain name.
+        return _PLAIN_NAMES.get(type(self), repr(self))
+
+
+class SumAggregation(_Basic, stock.SumAggregation):
+    """The sum of each group.
+
+    >>> SumAggregation()(torch.tensor([[1.0], [2], [4]]), torch.tensor([1, 0, 1]))
+    tensor([[2.],
+            [5.]])
+    """
+
+    needs = SUM
+
+
+class MeanAggregation(_Basic, stock.MeanAggregation):
+    """The mean of each group."""
+
+    needs = MEAN
+
+
+class MaxAggregation(_Basic, stock.MaxAggregation):
+    """The maximum of each group. The first of several takes the whole gradient."""
+
+    needs = MAX
+
+
+class MinAggregation(_Basic, stock.MinAggregation):
+    """The minimum of each group. The first of several takes the whole gradient."""
+
+    needs = MIN
+
+
+class MulAggregation(_Basic, stock.MulAggregation):
+    """The product of each group."""
+
+    needs = PRODUCT
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
+        return self.reduce(x, index, ptr, dim_size, dim, "mul")
+
+
+class VarAggregation(_Basic, stock.VarAggregation):
+    """The variance of each group, which stays accurate when the mean is far from zero."""
+
+    needs = MEAN | VARIANCE
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
+        layout = _layout(x, index, ptr, dim_size, dim)
+        return self.result(_statistics(x, layout, self.needs), self.semi_grad)
+
+    def result(self, found: dict[int, Tensor], semi_grad: bool) -> Tensor:
+        return _variance(found, semi_grad).to(found[MEAN].dtype)
+
+
+class StdAggregation(_Basic, stock.StdAggregation):
+    """The standard deviation of each group, or 0 where the variance is at most 1e-5."""
+
+    needs = MEAN | VARIANCE
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
+        layout = _layout(x, index, ptr, dim_size, dim)
+        return self.result(_statistics(x, layout, self.needs), self.var_aggr.semi_grad)
+
+    def result(self, found: dict[int, Tensor], semi_grad: bool) -> Tensor:
+        deviation = _variance(found, semi_grad).clamp(min=_LEAST_VARIANCE).sqrt()
+        is_negligible = deviation <= math.sqrt(_LEAST_VARIANCE)
+        return deviation.masked_fill(is_negligible, 0).to(found[MEAN].dtype)
+
+
+def _variance(found: dict[int, Tensor], semi_grad: bool) -> Tensor:
+    if not semi_grad:
+        return found[VARIANCE]
+    # Of the mean square less the squared mean, only the latter has a gradient.
+    square = found[MEAN].to(wide(found[MEAN].dtype)).square()
+    return found[VARIANCE].detach() - (square - square.detach())
+
+
+class SoftmaxAggregation(_OnKernels, stock.SoftmaxAggregation):
+    """The sum of each group, weighted by the softmax of `t` times itself."""
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
+        if self.channels != 1:
+            self.assert_two_dimensional_input(x, dim)
+        is_plain = not isinstance(self.t, Tensor) and self.t == 1 and x.is_floating_point()
+        scores, layout = (
+            x if is_plain else x * (self.t * 1.0),
+            _layout(x, index, ptr, dim_size, dim),
+        )
+        shares = softmax(scores.detach() if self.semi_grad else scores, *layout, None)
+        return reduce_groups(x * shares, *layout, SUM)[0]
+
+
+class PowerMeanAggregation(_OnKernels, stock.PowerMeanAggregation):
+    """The `p`-th root of the mean `p`-th power of each group."""
+
+
+class MultiAggregation(_OnKernels, stock.MultiAggregation):
+    """Several aggregations, combined. All but softmax and power mean share one pass."""
+
+    def __init__(
+        self,
+        aggrs: list[stock.Aggregation | str],
+        aggrs_kwargs: list[dict[str, Any]] | None = None,
+        mode: str | None = "cat",
+        mode_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(aggrs, aggrs_kwargs, mode, mode_kwargs)
+        self.aggrs = torch.nn.ModuleList(map(on_kernels, self.aggrs))
+        self.fused_aggr = None
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
+        basic = [aggr for aggr in self.aggrs if type(aggr) in _BASIC]
+        wanted = 0
+        for aggr in basic:
+            wanted |= aggr.needs
+        found = _statistics(x, _layout(x, index, ptr, dim_size, dim), wanted) if basic else {}
+
+        def has_semi_grad(aggr: _Basic) -> bool:
+            if index is not None and x.dim() == 2:  # PyG then takes the variance's word for all
+                return any(getattr(other, "semi_grad", False) for other in basic)
+            return getattr(getattr(aggr, "var_aggr", aggr), "semi_grad", False)
+
+        return self.combine(
+            [
+                aggr.result(found, has_semi_grad(aggr))
+                if type(aggr) in _BASIC
+                else aggr(x, index, ptr, dim_size, dim)
+                for aggr in self.aggrs
+            ]
+        )
+
+    def __repr__(self) -> str:
+        lines = "".join(f"  {aggr!r},\n" for aggr in self.aggrs)
+        return f"{type(self).__name__}([\n{lines}], mode={self.mode})"
+
+
+_PLAIN_NAMES: dict[type, str] = {
+    SumAggregation: "sum",
+    MeanAggregation: "mean",
+    MaxAggregation: "max",
+    MinAggregation: "min",
+}
+_BASIC = (*_PLAIN_NAMES, MulAggregation, VarAggregation, StdAggregation)
+_OURS = {
+    getattr(stock, ours.__name__): ours
+    for ours in (*_BASIC, SoftmaxAggregation, PowerMeanAggregation, MultiAggregation)
+}
+
+
+def on_kernels(aggregation: Any) -> Any:
+    """Our equal of one of PyG's, with the same parameters and hooks; anything else as it is."""
+    if type(aggregation) not in _OURS:
+        return aggregation
+    ours = copy.copy(aggregation)
+    ours.__class__ = _OURS[type(aggregation)]
+    if isinstance(ours, MultiAggregation):
+        ours._modules = dict(ours._modules)
+        ours.aggrs, ours.fused_aggr = torch.nn.ModuleList(map(on_kernels, ours.aggrs)), None
+    return ours
+
+
+def plain_statistic(aggregation: Any) -> int | None:
+    """SUM, MEAN, MIN or MAX, if that is all that it does."""
+    return aggregation.needs if type(aggregation) in _PLAIN_NAMES else None

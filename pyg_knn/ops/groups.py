@@ -1,0 +1,100 @@
+"""A tensor whose rows fall into groups, checked and laid out as csrc/core/reduction.h reads it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pyg_knn.ops import checks, memory
+from pyg_knn.ops.checks import MOST_POINTS as MOST_ROWS
+from pyg_knn.ops.cloud import dense
+
+# The kernels' own types, in the order of Type in csrc/core/reduction.h.
+TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+TYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
+SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
+
+
+def as_values(name: str, values: Tensor) -> Tensor:
+    """Contiguous, and of one of TYPES."""
+    if values.layout is not torch.strided:
+        raise TypeError(f"'{name}' must be dense (got {values.layout})")
+    if values.dtype in TYPE_CODES:
+        return values.contiguous()
+    if values.dtype not in SMALL_INTEGERS:
+        raise TypeError(f"'{name}' must hold floats or integers (got {values.dtype})")
+    return values.long().contiguous()
+
+
+def as_index(name: str, index: Tensor, device: torch.device, rows: int | None = None) -> Tensor:
+    checks.check_index(name, index)
+    if rows is not None and index.numel() != rows:
+        raise ValueError(f"'{name}' must have {rows} entries (got {index.numel()})")
+    return dense(index, torch.int64, device)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """What floats are accumulated in."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
+    result = list(shape)
+    result[dim] = size
+    return result
+
+
+def along(vector: Tensor, dim: int, dims: int) -> Tensor:
+    """A view that broadcasts along every dimension but `dim`."""
+    return vector.view(resized([1] * dims, dim, vector.size(0)))
+
+
+def outer_and_width(shape: Sequence[int], dim: int, rows: int, count: int) -> tuple[int, int]:
+    if not 0 <= dim < len(shape):
+        raise IndexError(f"'dim' must be in [0, {len(shape)}) (got {dim})")
+    sizes = tuple(shape)  # slicing a torch.Size takes longer
+    outer, width = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
+    if max(outer, width, rows, count, sizes[dim]) > MOST_ROWS:
+        raise ValueError(
+            f"{rows:,} rows, {count:,} groups ('dim_size') or a side of the shape {list(shape)} "
+            f"pass the limit of {MOST_ROWS:,}"
+        )
+    return outer, width
+
+
+def allocate(shape: list[int], dtype: torch.dtype, device: torch.device, size: int) -> Tensor:
+    if size > 2**24 and size * dtype.itemsize > memory.capacity(device):
+        raise memory.too_many(size, device, "results")
+    return memory.allocate(shape, dtype, device, size, "results")
+
+
+def group_count(index: Tensor) -> int:
+    """Reads the tensor back, as do the next two."""
+    if index.numel() == 0:
+        return 0
+    lowest, highest = torch.stack(index.aminmax()).tolist()
+    if lowest < 0:
+        raise IndexError(f"'index' must not be negative (got {lowest})")
+    return highest + 1
+
+
+def check_range(name: str, index: Tensor, size: int) -> None:
+    for bound in torch.stack(index.aminmax()).tolist() if index.numel() else ():
+        if not 0 <= bound < size:
+            raise IndexError(f"'{name}' must be in [0, {size}) (got {bound})")
+
+
+def explain_fault(
+    groups: Tensor, is_ptr: bool, rows: int, count: int, source: Tensor | None, height: int
+) -> None:
+    """Raises for contents that a kernel refuses."""
+    if is_ptr:
+        checks.check_ascending("indptr", groups)
+        check_range("indptr", groups, rows + 1)
+    else:
+        check_range("index" if source is None else "edge_index", groups, count)
+    if source is not None:
+        check_range("edge_index", source, height)

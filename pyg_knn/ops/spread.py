@@ -1,0 +1,172 @@
+"""The operators that give each row a result of its own."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pyg_knn.backends import Backend
+from pyg_knn.ops import memory
+from pyg_knn.ops.cloud import address, dense
+from pyg_knn.ops.groups import (
+    TYPE_CODES,
+    allocate,
+    as_index,
+    as_values,
+    check_range,
+    explain_fault,
+    outer_and_width,
+    resized,
+)
+from pyg_knn.ops.library import define, dynamic_size
+from pyg_knn.ops.reduce import PEAK, TOTAL, reduce_kernel
+
+# In the order of Rule in csrc/core/reduction.h. The operator takes the first three.
+COPY, TO_WINNER, ADD, _SOFTMAX, _LOG_SOFTMAX = range(5)
+
+
+def _run(
+    backend: Backend,
+    rule: int,
+    first: Tensor,
+    second: Tensor | None,
+    own: Tensor | None,
+    source: Tensor | None,
+    groups: Tensor,
+    is_ptr: bool,
+    dim: int,
+    rows: int,
+) -> Tensor:
+    """For tensors that suit the rule, and each other."""
+    shape, device = first.shape, first.device
+    dtype, height = (first.dtype, rows) if own is None else (own.dtype, own.size(dim))
+    count, start = shape[dim], groups.data_ptr()
+    outer, width = outer_and_width(shape, dim, max(rows, height), count)
+    results = outer * rows * width
+    output = allocate(resized(shape, dim, rows), dtype, device, results)
+    if not (results and height and (count or is_ptr)) or not backend.kernels.spread(
+        (TYPE_CODES[dtype], outer, width, 0 if is_ptr else start, start * is_ptr, rows, count),
+        (address(own), address(source), 0, height),
+        rule,
+        first.data_ptr(),
+        address(second),
+        output.data_ptr(),
+        memory.scratch,
+        device,
+        backend.stream(),
+    ):
+        explain_fault(groups, is_ptr, rows, count, source, height)
+    return output
+
+
+def _spread_kernel(
+    backend: Backend,
+    src: Tensor,
+    groups: Tensor,
+    is_ptr: bool,
+    dim: int,
+    rows: int | None,
+    rule: int,
+    operand: Tensor | None = None,
+    source: Tensor | None = None,
+) -> Tensor:
+    """`operand` is the arg of TO_WINNER, or the rows that ADD takes, through `source` if given."""
+    first, device, count = as_values("src", src), src.device, src.size(dim)
+    if is_ptr:
+        groups = groups if groups.numel() or count else groups.new_zeros(1)
+        groups = as_index("indptr", groups, device, count + 1)
+        if rows is None:
+            rows = max(int(groups[-1]), 0)
+    else:
+        groups = as_index("index", groups, device, rows)
+        rows = groups.numel()
+    second = own = None
+    if source is not None:
+        source = as_index("edge_index", source, device, rows)
+    if rule != COPY:
+        if rule not in (TO_WINNER, ADD) or operand is None or not src.is_floating_point():
+            raise ValueError(f"rule {rule} is unknown, or lacks its operand or floats")
+        height = count if rule == TO_WINNER else rows if source is None else operand.size(dim)
+        if list(operand.shape) != resized(src.shape, dim, height):
+            raise ValueError(f"'operand' does not suit 'src' (got {list(operand.shape)})")
+        if rule == TO_WINNER:
+            second = dense(operand, torch.int64, device)
+        else:
+            own = dense(operand, src.dtype, device)
+    output = _run(backend, rule, first, second, own, source, groups, is_ptr, dim, rows)
+    return output if output.dtype is src.dtype else output.to(src.dtype)
+
+
+def _spread_fake(
+    src: Tensor, groups: Tensor, is_ptr: bool, dim: int, rows: int | None, *_: object
+) -> Tensor:
+    if rows is None:
+        rows = dynamic_size() if is_ptr else groups.size(0)
+    return src.new_empty(resized(src.shape, dim, rows))
+
+
+def _softmax_kernel(
+    backend: Backend,
+    src: Tensor,
+    groups: Tensor,
+    is_ptr: bool,
+    dim: int,
+    size: int | None,
+    log_eps: float | None,
+) -> Tensor:
+    """With `log_eps`, the logarithm, and that much is added to each total."""
+    src = as_values("src", src)
+    groups = as_index("indptr" if is_ptr else "index", groups, src.device)
+    peak, total = reduce_kernel(backend, src, groups, is_ptr, dim, size, PEAK | TOTAL)
+    if groups.numel() == 0:
+        return torch.zeros_like(src)
+    if log_eps is not None:
+        total.add_(log_eps).log_()
+    rule = _SOFTMAX if log_eps is None else _LOG_SOFTMAX
+    return _run(backend, rule, peak, total, src, None, groups, is_ptr, dim, src.size(dim))
+
+
+def _row_products_kernel(
+    backend: Backend, left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
+) -> Tensor:
+    """The dot products of `left[left_rows]` and `right[right_rows]`."""
+    if not left.is_floating_point() or left.shape[1:] != right.shape[1:]:
+        raise ValueError(f"rows of floats must match (got {left.shape} and {right.shape})")
+    left, rows = as_values("left", left), left_rows.numel()
+    sides = [
+        (dense(values, left.dtype, left.device), as_index("edge_index", index, left.device, rows))
+        for values, index in ((left, left_rows), (right, right_rows))
+    ]
+    width = outer_and_width(left.shape, 0, rows, len(right))[1]
+    is_empty = not (rows and left.numel() and right.numel())
+    output = left.new_zeros(rows) if is_empty else left.new_empty(rows)
+    if is_empty or not backend.kernels.row_products(
+        TYPE_CODES[left.dtype],
+        width,
+        rows,
+        *((values.data_ptr(), index.data_ptr(), 0, len(values)) for values, index in sides),
+        output.data_ptr(),
+        backend.stream(),
+    ):
+        for values, index in sides:
+            check_range("edge_index", index, len(values))
+    return output
+
+
+spread = define(
+    "spread(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? rows, int rule, "
+    "Tensor? operand=None, Tensor? source=None) -> Tensor",
+    _spread_kernel,
+    _spread_fake,
+)
+softmax = define(
+    "softmax(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? size, float? log_eps) "
+    "-> Tensor",
+    _softmax_kernel,
+    lambda src, *_: src.new_empty(src.shape),
+)
+row_products = define(
+    "row_products(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
+    _row_products_kernel,
+    lambda left, left_rows, *_: left.new_empty(left_rows.size(0)),
+)
