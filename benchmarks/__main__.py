@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from . import workloads
 from .families import FAMILIES
-from .measure import Entry, Family, draw_points, median_ms
+from .measure import Entry, Family, median_ms
 
 DOCS = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -34,12 +34,13 @@ def chosen_cases(kind: str, options: argparse.Namespace) -> list[str]:
     ]
 
 
-def installed_peers(family: Family, device: torch.device) -> dict[str, Entry]:
+def installed_peers(family: Family, case: workloads.Case, device: torch.device) -> dict[str, Entry]:
     peers = {peer.__name__: peer for peer in family.peers[device.type] if find_spec(peer.__name__)}
-    if device.type == "cpu" and family.draw is draw_points:
+    if device.type == "cpu":
         # A peer's thread pool can be limited only once it is loaded.
+        case = dataclasses.replace(case, examples=1, size=4, k=1, r=0)
         for entry in peers.values():
-            entry(torch.rand(1, 4, 3), workloads.Case("uniform", 1, 4, 3, k=1))
+            entry(family.draw(case, 0, device), case)
     return peers
 
 
@@ -118,7 +119,8 @@ def main() -> None:
     for kind, family in FAMILIES.items():
         if not (names := chosen_cases(kind, options)):
             continue
-        peers = {} if options.no_peers else installed_peers(family, options.device)
+        first = next(iter(workloads.CASES[kind].values()))
+        peers = {} if options.no_peers else installed_peers(family, first, options.device)
         lines = []
         with threadpool_limits(options.threads):
             for line in table(names, family, peers, options):

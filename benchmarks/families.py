@@ -1,6 +1,6 @@
 """The families of cases, under the names that benchmarks/workloads.py gives them."""
 
-from . import fps, knn, radius, scatter, tiny
+from . import fps, knn, layer, radius, scatter, tiny
 
 FAMILIES = {
     "knn": knn.FAMILY,
@@ -11,4 +11,5 @@ FAMILIES = {
     "scatter": scatter.FAMILY,
     "softmax": scatter.SOFTMAX_FAMILY,
     "gather_reduce": scatter.GATHER_FAMILY,
+    "layer": layer.FAMILY,
 }

@@ -4,7 +4,6 @@ from importlib import import_module
 from types import ModuleType
 
 from pyg_knn.ops import composite as composite  # where torch_scatter keeps four functions
-from pyg_knn.ops import gradients as _gradients  # noqa: F401  (registers them)
 from pyg_knn.ops.batch import batch_to_ptr, ptr_to_batch
 from pyg_knn.ops.composite import (
     scatter_log_softmax,

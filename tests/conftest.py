@@ -54,17 +54,19 @@ def kernel_device(request, monkeypatch):
 
 class LargestTensor(TorchDispatchMode):
     size = 0
+    operators = ()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
         self.size = max([self.size, *sizes])
+        self.operators += (operator,)
         return result
 
 
 @pytest.fixture
 def largest_tensor():
-    """Within `with`, it notes the size of the largest result of any operator."""
+    """Within `with`, it notes each operator, and the size of the largest result."""
     return LargestTensor()
 
 

@@ -123,39 +123,64 @@ inline void bind_fps(py::module_& module) {
       Unlocked());
 }
 
-// A job's scratch comes from `allocate(bytes, device)`, a tensor. torch's allocator follows
-// the stream, so the tensor may go once the kernels are launched.
-template <class Job>
-bool run_with_scratch(const Job& job, py::handle allocate, py::handle device, Address stream) {
-  const size_t bytes = scratch_bytes(job);
-  const py::object scratch = bytes ? allocate(bytes, device) : py::object();
-  const Address address = bytes ? scratch.attr("data_ptr")().cast<Address>() : 0;
-  py::gil_scoped_release unlocked;
-  return run(job, at(address), at(stream));
-}
+// From `allocate(size)`, which gives an int64 tensor. torch's allocator follows the stream, so the
+// tensor may go once the kernels are launched.
+class Scratch {
+ public:
+  Scratch(size_t bytes, py::handle allocate) {
+    if (bytes == 0) return;
+    tensor_ = allocate(ceil_div(bytes, sizeof(int64_t)));
+    address_ = at(tensor_.attr("data_ptr")().cast<Address>());
+  }
+
+  void* get() const { return address_; }
+
+ private:
+  py::object tensor_;
+  void* address_ = nullptr;
+};
+
+struct BegunReduction {
+  Reduction reduction;
+  Scratch scratch;
+  Stream stream;
+
+  // `outputs` are those of the wanted statistics, in order.
+  bool finish(const std::vector<Address>& outputs) {
+    for (int statistic = 0, next = 0; statistic < kStatistics; ++statistic) {
+      if (reduction.wanted >> statistic & 1) reduction.outputs[statistic] = at(outputs.at(next++));
+    }
+    return run(reduction, scratch.get(), stream);
+  }
+};
 
 inline void bind_reductions(py::module_& module) {
-  // `outputs` are those of the wanted statistics, in order.
-  module.def("reduce", [](const LayoutFields& layout, const RowsFields& input, uint32_t wanted,
-                          bool any_order, const std::vector<Address>& outputs, py::handle allocate,
-                          py::handle device, Address stream) {
+  py::class_<BegunReduction>(module, "BegunReduction", py::module_local())
+      .def("finish", &BegunReduction::finish, Unlocked());
+  module.def("begin_reduction", [](const LayoutFields& layout, const RowsFields& input,
+                                   uint32_t wanted, bool any_order, py::handle allocate,
+                                   Address stream) {
     auto reduction = to_job<Reduction>(layout, input);
     reduction.wanted = wanted;
     reduction.any_order = any_order;
-    for (int statistic = 0, next = 0; statistic < kStatistics; ++statistic) {
-      if (wanted >> statistic & 1) reduction.outputs[statistic] = at(outputs.at(next++));
+    Scratch scratch(scratch_bytes(reduction), allocate);
+    {
+      py::gil_scoped_release unlocked;
+      begin(reduction, scratch.get(), at(stream));
     }
-    return run_with_scratch(reduction, allocate, device, stream);
+    return BegunReduction{reduction, std::move(scratch), at(stream)};
   });
   module.def("spread", [](const LayoutFields& layout, const RowsFields& input, int rule,
                           Address first, Address second, Address output, py::handle allocate,
-                          py::handle device, Address stream) {
+                          Address stream) {
     auto spread = to_job<Spread>(layout, input);
     spread.rule = Rule(rule);
     spread.first = at(first);
     spread.second = at(second);
     spread.output = at(output);
-    return run_with_scratch(spread, allocate, device, stream);
+    const Scratch scratch(scratch_bytes(spread), allocate);
+    py::gil_scoped_release unlocked;
+    return run(spread, scratch.get(), at(stream));
   });
   module.def(
       "row_products",

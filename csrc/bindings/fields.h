@@ -85,8 +85,8 @@ inline Picks to_picks(const PicksFields& fields) {
   return {at<int64_t>(positions), at<int64_t>(offsets), examples, widest, largest};
 }
 
-// The type, the outer size and the width, then the Groups.
-using LayoutFields = std::tuple<int, int64_t, int64_t, Address, Address, uint32_t, uint32_t>;
+// The type, the outer size and the width, then the Groups: their array, and whether it is a ptr.
+using LayoutFields = std::tuple<int, int64_t, int64_t, Address, bool, uint32_t, uint32_t>;
 using RowsFields = std::tuple<Address, Address, Address, uint32_t>;
 
 inline Rows to_rows(const RowsFields& fields) {
@@ -97,9 +97,10 @@ inline Rows to_rows(const RowsFields& fields) {
 // A Reduction or a Spread, as far as the two are alike.
 template <class Job>
 Job to_job(const LayoutFields& layout, const RowsFields& input) {
-  const auto [type, outer, width, index, ptr, rows, count] = layout;
-  return {Type(type), outer, width, {at<int64_t>(index), at<int64_t>(ptr), rows, count},
-          to_rows(input)};
+  const auto [type, outer, width, array, is_ptr, rows, count] = layout;
+  Groups groups{nullptr, nullptr, rows, count};
+  (is_ptr ? groups.ptr : groups.index) = at<int64_t>(array);
+  return {Type(type), outer, width, groups, to_rows(input)};
 }
 
 }  // namespace pyg_knn

@@ -86,8 +86,10 @@ void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree,
          void* mailbox, Stream stream);
 
 // These wait for nothing. `run` is false if the CPU met an index or a ptr that is out of range.
+// A reduction must `begin` first, for which it needs no outputs yet.
 size_t scratch_bytes(const Reduction& reduction);
 size_t scratch_bytes(const Spread& spread);
+void begin(const Reduction& reduction, void* scratch, Stream stream);
 bool run(const Reduction& reduction, void* scratch, Stream stream);
 bool run(const Spread& spread, void* scratch, Stream stream);
 bool run(const RowProducts& products, Stream stream);

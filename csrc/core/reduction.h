@@ -91,7 +91,7 @@ using Stored = std::conditional_t<S == kArgMin || S == kArgMax || S == kCount, i
                                   std::conditional_t<S >= kVariance, Wide<T>, T>>;
 
 template <class... Statistics>
-constexpr uint32_t mask_of(Statistics... statistics) {
+PYG_KNN_INLINE constexpr uint32_t mask_of(Statistics... statistics) {
   return ((1u << statistics) | ...);
 }
 

@@ -96,6 +96,8 @@ bool reduce_as(const Reduction& reduction) {
 
 size_t scratch_bytes(const Reduction&) { return 0; }
 
+void begin(const Reduction&, void*, Stream) {}
+
 bool run(const Reduction& reduction, void*, Stream) {
   return with_reducer(reduction, [&](auto stored, auto kind) {
     using T = decltype(stored);

@@ -11,6 +11,13 @@
 #include "cuda/warp.cuh"
 
 namespace pyg_knn {
+#ifdef STAMPS
+__shared__ long long stamps[64];
+__shared__ int stamp_count;
+#define STAMP if (global_thread() == 0 && stamp_count < 64) stamps[stamp_count++] = clock64()
+#else
+#define STAMP
+#endif
 
 __device__ inline void sync_grid() {
   gridDim.x == 1 ? __syncthreads() : cooperative_groups::this_grid().sync();
@@ -38,18 +45,30 @@ class GridSort {
                        uint32_t* sorted_keys, uint32_t* sorted_rows) const {
     __shared__ Shared shared;
     const auto key_at = [&](uint32_t i) { return keys[size_t{i} * stride]; };
+    // Each tile is loaded while the one before is ranked.
+    uint32_t next_keys[kItems], next_rows[kItems];
+    const auto load_tile = [&](uint32_t tile) {
+      for (int k = 0; k < kItems; ++k) {
+        const uint32_t i = tile + (threadIdx.x / kWarp * kItems + k) * kWarp + lane();
+        next_keys[k] = i < run_.end ? key_at(i) : ~0u;
+        next_rows[k] = rows && i < run_.end ? rows[i] : i;
+      }
+    };
+    load_tile(run_.begin);
     uint32_t next = first_place(shared, key_at, digits);
+    STAMP;
     for (uint32_t tile = run_.begin; tile < run_.end; tile += kTile) {
       uint32_t own_keys[kItems], own_rows[kItems];
       for (int k = 0; k < kItems; ++k) {
-        const uint32_t i = tile + (threadIdx.x / kWarp * kItems + k) * kWarp + lane();
-        own_keys[k] = i < run_.end ? key_at(i) : ~0u;
-        own_rows[k] = rows && i < run_.end ? rows[i] : i;
+        own_keys[k] = next_keys[k];
+        own_rows[k] = next_rows[k];
       }
+      load_tile(tile + kTile);
       int ranks[kItems], start[1];
       __syncthreads();
       Rank(shared.rank).RankKeys(own_keys, ranks, digits, start);
       __syncthreads();
+      STAMP;
       for (int k = 0; k < kItems; ++k) shared.items[ranks[k]] = {own_keys[k], own_rows[k]};
       shared.counts[threadIdx.x] = start[0];
       shared.offsets[threadIdx.x] = next - start[0];
@@ -57,14 +76,16 @@ class GridSort {
       next += (threadIdx.x + 1 < kThreads ? shared.counts[threadIdx.x + 1] : kTile) - start[0];
       for (int k = 0; k < kItems; ++k) {
         const uint32_t i = k * kThreads + threadIdx.x;
-        if (tile + i >= run_.end) break;
         const uint2 item = shared.items[i];
         const uint32_t place = shared.offsets[digits.Digit(item.x)] + i;
+        if (tile + i >= run_.end) continue;
         sorted_keys[place] = item.x;
         sorted_rows[place] = item.y;
       }
+      STAMP;
     }
     sync_grid();
+    STAMP;
   }
 
  private:
@@ -97,7 +118,9 @@ class GridSort {
     }
     __syncthreads();
     tallies_[blockIdx.x * kThreads + threadIdx.x] = shared.counts[threadIdx.x];
+    STAMP;
     sync_grid();
+    STAMP;
     uint32_t before = 0, total = 0;
 #pragma unroll 32
     for (uint32_t block = 0; block < gridDim.x; ++block) {

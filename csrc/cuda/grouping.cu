@@ -11,6 +11,14 @@ namespace {
 constexpr int kThreads = GridSort::kThreads;
 constexpr int kMostBlocks = kThreads;
 constexpr int kWorkOfBlock = 4 * kThreads;
+#ifndef LOAD
+#define LOAD *
+#endif
+#ifndef RUN
+#define RUN 20
+#endif
+constexpr int kRun = RUN;  // keys that a thread loads at once
+static_assert(kRun * kWarp % (1 << kOwnerShift) == 0, "lane 0 must meet every owner's position");
 constexpr int kLongestGap = 32;  // of empty groups, that one thread fills
 constexpr int kMostAtomicColumns = 16;
 
@@ -18,39 +26,66 @@ constexpr uint32_t kDescent = 1, kGap = 2;
 
 __device__ uint32_t grid_threads() { return gridDim.x * kThreads; }
 
-// Returns what any block found in the way of a whole ptr.
+// For a warp's run of positions from `first`. The position past the last row starts a last group.
+// Once the keys have been `found` to descend, it only checks their range.
 template <class Key>
-__device__ uint32_t write_ptr(const Key* keys, const Groups& groups, const Grouping& grouping) {
-  constexpr int kUnroll = 10;
-  uint32_t found = 0;
-  {
-    RangeGuard guard;
-    for (uint32_t base = blockIdx.x * kThreads; base <= groups.rows;
-         base += kUnroll * grid_threads()) {
-      Key own[kUnroll], previous[kUnroll];
-      for (int u = 0; u < kUnroll; ++u) {
-        const uint32_t i = base + u * grid_threads() + threadIdx.x;
-        own[u] = i < groups.rows ? keys[i] : 0;
-        previous[u] = i - 1 < groups.rows ? keys[i - 1] : 0;
-      }
+__device__ uint32_t write_starts(const Key* keys, uint32_t first, const Groups& groups,
+                                 const Grouping& grouping, uint32_t found) {
+  const auto position = [&](int u) { return first + u * kWarp + lane(); };
+  Key loaded[kRun];
+  const uint32_t before = first ? keys[first - 1] : -1;
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        const uint32_t i = base + u * grid_threads() + threadIdx.x;
-        const uint32_t checked = guard(own[u], groups.count);
-        const uint32_t key = i < groups.rows ? checked : groups.count;
-        const uint32_t next = i ? uint32_t(previous[u]) + 1 : 0;  // the first without a start
-        if (any_lane(i < groups.rows && next > key + 1)) found |= kDescent;
-        if (found & kDescent || i > groups.rows) continue;
-        if (i % (1 << kOwnerShift) == 0 && i < groups.rows) grouping.owners[i >> kOwnerShift] = key;
-        if (key + 1 - next > kLongestGap) {
-          found |= kGap;
-        } else {
+  for (int u = 0; u < kRun; ++u) loaded[u] = position(u) < groups.rows ? LOAD(keys + position(u)) : 0;
+
+  RangeGuard guard;
+  uint32_t own[kRun], previous[kRun], carried = before;
+  bool descends = false;
+#pragma unroll
+  for (int u = 0; u < kRun; ++u) {
+    const uint32_t checked = guard(loaded[u], groups.count);
+    own[u] = position(u) < groups.rows ? checked : groups.count;
+    const uint32_t rotated = from_lane(own[u], lane() + kWarp - 1);
+    previous[u] = lane() ? rotated : carried;
+    carried = rotated;
+    descends |= previous[u] + 1 > own[u] + 1;
+  }
+  if (any_lane(descends) || found & kDescent) return kDescent;
+
+#pragma unroll
+  for (int u = 0; u < kRun; ++u) {
+    if (u * kWarp % (1 << kOwnerShift) == 0 && lane() == 0 && position(u) < groups.rows) {
+      grouping.owners[position(u) >> kOwnerShift] = own[u];
+    }
+    const uint32_t step = own[u] - previous[u];
+    if (step) grouping.ptr[own[u]] = position(u);
+    if (step > kLongestGap) {
+      found |= kGap;
+    } else if (step > 1) {
 #pragma unroll 1
-          for (uint32_t group = next; group <= key; ++group) grouping.ptr[group] = i;
-        }
-      }
+      for (uint32_t empty = 1; empty < step; ++empty) grouping.ptr[own[u] - empty] = position(u);
     }
   }
+  return found;
+}
+
+// Returns what any block found in the way of a whole ptr.
+template <class Key>
+__device__ uint32_t write_ptr(const Key* keys, const Groups& groups, const Grouping& grouping, const void* ahead = nullptr, uint32_t bytes = 0) {
+  uint32_t found = 0;
+  for (uint32_t first = (threadIdx.x / kWarp * gridDim.x + blockIdx.x) * kRun * kWarp;
+       first <= groups.rows; first += kRun * grid_threads()) {
+    found = write_starts(keys, first, groups, grouping, found);
+  }
+  for (uint32_t i = global_thread() * 128; i < bytes; i += grid_threads() * 128) {
+#ifdef BULK
+    if (i % 4096 == 0 && i + 4096 <= bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], 4096;" ::"l"(static_cast<const char*>(ahead) + i));
+#else
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(ahead) + i));
+#endif
+  }
+#ifdef PDL
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
   const auto in_block = [](uint32_t flags) {
     return (__syncthreads_or(flags & kDescent) ? kDescent : 0) |
            (__syncthreads_or(flags & kGap) ? kGap : 0);
@@ -84,14 +119,11 @@ __device__ void sort_rows(const Groups& groups, const Grouping& grouping) {
   }
 }
 
-// For one of the sum and the mean of float32, with fewer than 2^31 results.
-__device__ void add_atomically(const Reduction& reduction, uint32_t* counts) {
+__device__ void add_atomically(const Reduction& reduction, float* sums, uint32_t* counts) {
   constexpr int kUnroll = 8;
   const Groups& groups = reduction.groups;
   const Rows& input = reduction.input;
-  float* means = reduction.output<kMean, float>();
-  float* sums = means ? means : reduction.output<kSum, float>();
-  int64_t* wanted_counts = reduction.output<kCount, float>();
+  const bool counts_rows = reduction.wanted != mask_of(kSum);
   const uint32_t width = reduction.width;
   for (uint32_t i = global_thread(); i < groups.count * width; i += grid_threads()) {
     sums[i] = 0;
@@ -115,33 +147,36 @@ __device__ void add_atomically(const Reduction& reduction, uint32_t* counts) {
     for (int u = 0; u < kUnroll; ++u) {
       if (first + u * step >= groups.rows) break;
       atomicAdd(&sums[keys[u] * width + column], values[u]);
-      if ((means || wanted_counts) && column == 0) atomicAdd(&counts[keys[u]], 1);
+      if (counts_rows && column == 0) atomicAdd(&counts[keys[u]], 1);
     }
-  }
-  if (!means && !wanted_counts) return;
-  sync_grid();
-  for (uint32_t i = global_thread(); i < groups.count * width; i += grid_threads()) {
-    if (means) means[i] = Sum<float>{sums[i]}.get<kMean>({int32_t(counts[i / width]), 0});
-    if (wanted_counts && i < groups.count) wanted_counts[i] = counts[i];
   }
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    index_kernel(Reduction reduction, Grouping grouping, bool is_atomic) {
+    index_kernel(Reduction reduction, Grouping grouping, uint32_t prefetched) {
   const Groups& groups = reduction.groups;
+#ifdef STAMPS
+  if (global_thread() == 0) stamp_count = 0;
+#endif
+  STAMP;
   for (uint32_t i = global_thread(); i < grouping.counter_count; i += grid_threads()) {
     grouping.counters[i] = 0;
   }
-  const bool is_sorted = !(write_ptr(groups.index, groups, grouping) & kDescent);
+  const bool is_sorted = !(write_ptr(groups.index, groups, grouping, reduction.input.values, prefetched) & kDescent);
   if (global_thread() == 0) {
     *grouping.arrangement = is_sorted   ? Arrangement::kInPlace
-                            : is_atomic ? Arrangement::kReduced
+                            : grouping.is_atomic ? Arrangement::kSummed
                                         : Arrangement::kSorted;
   }
+  STAMP;
   if (is_sorted) return;
-  if (is_atomic) return add_atomically(reduction, grouping.ptr);
+  if (grouping.is_atomic) return add_atomically(reduction, grouping.sums, grouping.counts());
   sort_rows(groups, grouping);
   write_ptr(grouping.keys[0], groups, grouping);
+  STAMP;
+#ifdef STAMPS
+  if (global_thread() == 0) { for (int i = 1; i < stamp_count; ++i) printf("%d ", int(stamps[i] - stamps[i-1]) / 175); printf("\n"); }
+#endif
 }
 
 __device__ void check_and_find_owner(const Groups& groups, int shift, uint32_t* owners) {
@@ -170,34 +205,37 @@ int64_t ptr_threads(const Groups& groups, int shift) {
   return greater(groups.rows >> shift, groups.count) + int64_t{1};
 }
 
-// Each multiprocessor can hold one, as a cooperative launch needs.
-int index_blocks(const Groups& groups) {
-  int device, multiprocessors;
+int useful_blocks(const Groups& groups) {
+  return lesser<int64_t>(ceil_div(greater(groups.rows, groups.count), kWorkOfBlock), kMostBlocks);
+}
+
+int multiprocessors() {
+  int device, count;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  return lesser<int64_t>(ceil_div(greater(groups.rows, groups.count), kWorkOfBlock),
-                         lesser(multiprocessors, kMostBlocks));
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
 }
 
 bool suits_atomics(const Reduction& r) {
-  return r.any_order && r.type == Type::kFloat && r.outer == 1 &&
-         (r.wanted & ~mask_of(kCount)) != 0 &&
-         (r.wants_only(mask_of(kSum)) || r.wants_only(mask_of(kMean))) &&
-         r.width <= TUNE("ATOMIC", kMostAtomicColumns) && r.groups.count * r.width <= INT32_MAX;
+  return r.any_order && !r.groups.ptr && r.type == Type::kFloat && r.outer == 1 &&
+         r.wants_only(Sum<float>::kGives) && r.width <= kMostAtomicColumns &&
+         r.groups.count * r.width <= INT32_MAX;
 }
 
 }  // namespace
 
-Grouping::Grouping(const Groups& groups, uint32_t counter_count, Arena& arena)
-    : arrangement(arena.take<Arrangement>(1)),
-      ptr(arena.take<uint32_t>(groups.count + size_t{1})),
-      owners(arena.take<uint32_t>((groups.rows >> kOwnerShift) + 1)),
-      counters(arena.take<uint32_t>(counter_count)),
-      counter_count(counter_count) {
+Grouping::Grouping(const Reduction& reduction, uint32_t counter_count, Arena& arena)
+    : counter_count(counter_count), is_atomic(suits_atomics(reduction)) {
+  const Groups& groups = reduction.groups;
+  arrangement = arena.take<Arrangement>(1);
+  ptr = arena.take<uint32_t>(groups.count + size_t{1});
+  owners = arena.take<uint32_t>((groups.rows >> kOwnerShift) + 1);
+  counters = arena.take<uint32_t>(counter_count);
   for (uint32_t** array : {keys, keys + 1, rows, rows + 1}) {
-    *array = arena.take<uint32_t>(groups.ptr ? 0 : groups.rows);
+    *array = arena.take<uint32_t>(groups.ptr || is_atomic ? 0 : groups.rows);
   }
-  tallies = arena.take<uint32_t>(groups.ptr ? 0 : (index_blocks(groups) + 1) * kThreads);
+  tallies = arena.take<uint32_t>(groups.ptr ? 0 : (useful_blocks(groups) + 1) * kThreads);
+  sums = arena.take<float>(is_atomic ? groups.count * reduction.width : 0);
 }
 
 void arrange(const Reduction& reduction, const Grouping& grouping, Stream stream) {
@@ -206,11 +244,12 @@ void arrange(const Reduction& reduction, const Grouping& grouping, Stream stream
     const auto threads = greater<int64_t>(ptr_threads(groups, kOwnerShift), grouping.counter_count);
     return launch(ptr_kernel, ceil_div(threads, kThreads), kThreads, stream, groups, grouping);
   }
-  const int blocks = index_blocks(groups);
+  // A cooperative launch needs all its blocks to run at once.
+  const int blocks = lesser(useful_blocks(groups), multiprocessors());
   cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
   together.val.cooperative = blocks > 1;
   const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), 0, cudaStream_t(stream), &together, 1};
-  check(cudaLaunchKernelEx(&config, index_kernel, reduction, grouping, suits_atomics(reduction)));
+  check(cudaLaunchKernelEx(&config, index_kernel, reduction, grouping, uint32_t(lesser<int64_t>(int64_t{TUNE("PREFETCH", 0)} << 20, reduction.input.height * reduction.width * 2 * (reduction.type == Type::kFloat ? 2 : 1)))));
 }
 
 void find_owners(const Groups& groups, int shift, uint32_t* owners, Stream stream) {

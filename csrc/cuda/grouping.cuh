@@ -12,7 +12,7 @@ inline constexpr int kOwnerShift = 7;
 enum class Arrangement : uint32_t {
   kInPlace,  // position p is row p
   kSorted,   // position p is row order[p], and rows ascend within a group
-  kReduced,  // the results are written already
+  kSummed,   // there is no ptr, but each group has its sum and its count
 };
 
 struct Grouping {
@@ -26,10 +26,13 @@ struct Grouping {
   // into the first pair.
   uint32_t *keys[2], *rows[2];
   uint32_t* tallies;
+  float* sums;  // in place of the sort, if `is_atomic`
+  bool is_atomic;
 
-  Grouping(const Groups& groups, uint32_t counter_count, Arena& arena);
+  Grouping(const Reduction& reduction, uint32_t counter_count, Arena& arena);
 
   __device__ const uint32_t* order() const { return rows[0]; }
+  __device__ uint32_t* counts() const { return ptr; }
 };
 
 // One launch, which reads nothing back.

@@ -3,23 +3,62 @@
 namespace pyg_knn {
 namespace {
 
-size_t measure_or_reduce(const Reduction& reduction, void* scratch, Stream stream) {
-  return with_reducer(reduction, [&](auto stored, auto kind) -> size_t {
-#ifdef QUICK
-    if constexpr (!std::is_same_v<decltype(stored), float> && !std::is_same_v<decltype(stored), BFloat>) return 0; else
+template <class T, class Reducer, int Size>
+struct Plan {
+  const Reduction& reduction;
+  Schedule schedule;
+  Arena arena;
+  Grouping grouping;
+  Partial<Reducer, Size>* pieces;
+
+  Plan(const Reduction& reduction, void* scratch)
+      : reduction(reduction),
+        schedule(reduction, Size),
+        arena(scratch),
+        grouping(reduction, schedule.counters(), arena),
+        pieces(arena.take<Partial<Reducer, Size>>(2 * schedule.counters() * schedule.tiles.packs)) {}
+
+  void reduce(Stream stream) const {
+#ifdef PDL
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{dim3(schedule.blocks * schedule.tiles.count), dim3(schedule.tiles.packs, schedule.lanes), 0, cudaStream_t(stream), &early, 1};
+    return check(cudaLaunchKernelEx(&config, reduce_kernel<T, Reducer, Size>, reduction, grouping, schedule, pieces));
 #endif
-    return reduce_as<decltype(stored), decltype(kind)>(reduction, scratch, stream);
+    launch(reduce_kernel<T, Reducer, Size>, int64_t{schedule.blocks} * schedule.tiles.count,
+           dim3(schedule.tiles.packs, schedule.lanes), stream, reduction, grouping, schedule,
+           pieces);
+  }
+};
+
+template <class Body>
+auto with_plan(const Reduction& reduction, void* scratch, Body body) {
+  return with_reducer(reduction, [&](auto stored, auto kind) {
+#ifdef QUICK
+    using T = std::conditional_t<sizeof(stored) == 2, BFloat, float>;
+#else
+    using T = decltype(stored);
+#endif
+    using Reducer = typename decltype(kind)::template Of<Wide<T>>;
+    return with_pack_size<T>(reduction.width, {reduction.input.values}, [&](auto size) {
+      return body(Plan<T, Reducer, size>(reduction, scratch));
+    });
   });
 }
 
 }  // namespace
 
 size_t scratch_bytes(const Reduction& reduction) {
-  return measure_or_reduce(reduction, nullptr, nullptr);
+  return with_plan(reduction, nullptr, [](const auto& plan) { return plan.arena.used(); });
+}
+
+void begin(const Reduction& reduction, void* scratch, Stream stream) {
+  with_plan(reduction, scratch,
+            [&](const auto& plan) { arrange(reduction, plan.grouping, stream); });
 }
 
 bool run(const Reduction& reduction, void* scratch, Stream stream) {
-  measure_or_reduce(reduction, scratch, stream);
+  with_plan(reduction, scratch, [&](const auto& plan) { plan.reduce(stream); });
   return true;
 }
 

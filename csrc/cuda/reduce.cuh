@@ -8,19 +8,22 @@
 #include "cuda/grouping.cuh"
 
 #ifndef UNROLL
-#define UNROLL 4
+#define UNROLL 6
 #endif
 #ifndef UNROLL1
-#define UNROLL1 8
+#define UNROLL1 16
 #endif
 #ifndef UNROLLI
 #define UNROLLI 4
 #endif
+#ifndef UNROLL2
+#define UNROLL2 8
+#endif
 #ifndef THREADS
-#define THREADS 256
+#define THREADS 128
 #endif
 #ifndef RESIDENT
-#define RESIDENT 1
+#define RESIDENT 8
 #endif
 
 namespace pyg_knn {
@@ -38,7 +41,7 @@ struct Schedule {
   bool tile_by_tile;
 
   Schedule(const Reduction& r, int pack_size)
-      : tiles(r.width / pack_size, r.input.source ? TUNE("GTILE", 8) : TUNE("TILE", 64)) {
+      : tiles(r.width / pack_size, r.input.source ? TUNE("GTILE", 8) : TUNE("TILE", 32)) {
     const int rows_of_lane = r.width * 4 < 64 ? TUNE("NROWS", 8) : TUNE("ROWS", 16);
     const int most_stretches = TUNE("STRETCHES", 1024);
     const uint32_t most_lanes = kReduceThreads / tiles.packs;
@@ -48,7 +51,8 @@ struct Schedule {
       ++team_shift;
     }
     lanes = most_lanes >> team_shift << team_shift;
-    const int64_t cuts = ceil_div(most_stretches, r.outer * tiles.count);
+    const int64_t cuts = lesser(ceil_div(most_stretches, r.outer * tiles.count),
+                                int64_t{r.groups.rows} * tiles.packs * pack_size / TUNE("LEAST", 16384) + 1);
     stretch = round_up(ceil_div(r.groups.rows + 1, cuts), longest());
     stretches = r.groups.rows > longest() ? ceil_div(r.groups.rows, stretch) : 0;
     long_blocks = stretches * r.outer;
@@ -100,7 +104,15 @@ class BlockReduction {
       group %= groups;
     }
     const Span span = span_of(group);
-    if (arrangement_ == Arrangement::kReduced) return;
+    if constexpr (std::is_same_v<Reducer, Sum<T>> && std::is_same_v<T, float>) {
+      if (arrangement_ == Arrangement::kSummed) {
+        if (outer > 0 || lane > 0) return;
+        State state;
+        const float* sums = grouping_.sums + group * reduction_.width + column_;
+        state.add([&](int c) { return sums[c]; }, 0);
+        return write(state, 0, group, {0, grouping_.counts()[group]});
+      }
+    }
     const bool is_short = outer < reduction_.outer && span.size() <= schedule_.longest();
     State state = fold(outer, is_short ? span : Span{0, 0}, lane, team);
     merge_lanes(state, lane, team);
@@ -108,7 +120,7 @@ class BlockReduction {
   }
 
   __device__ __forceinline__ void reduce_long_groups(uint32_t block, State* pieces) const {
-    if (arrangement_ == Arrangement::kReduced) return;
+    if (arrangement_ == Arrangement::kSummed) return;
     const uint32_t outer = block / schedule_.stretches, own = block % schedule_.stretches;
     const uint32_t longest = schedule_.longest(), begin = own * schedule_.stretch;
     const uint32_t end = begin + lesser(schedule_.stretch, reduction_.groups.rows - begin);
@@ -166,7 +178,7 @@ class BlockReduction {
   }
 
   __device__ __forceinline__ State fold_direct(const T* values, Span span, uint32_t lanes) const {
-    constexpr int kUnroll = sizeof(T) * Size > 8 ? UNROLL : UNROLL1;
+    constexpr int kUnroll = sizeof(T) * Size > 8 ? (sizeof(State) > 16 ? 4 : UNROLL) : sizeof(T) * Size > 4 ? UNROLL2 : UNROLL1;
     const int64_t step = lanes * reduction_.width;
     values += span.begin * reduction_.width;
     State state;
@@ -289,6 +301,9 @@ template <class T, class Reducer, int Size>
 __global__ void __launch_bounds__(kReduceThreads, sizeof(Reducer) > 16 ? 1 : RESIDENT)
     reduce_kernel(Reduction reduction, Grouping grouping, Schedule schedule,
                   Partial<Reducer, Size>* pieces) {
+#ifdef PDL
+  cudaGridDependencySynchronize();
+#endif
   uint32_t tile = 0, block = blockIdx.x;
   if (schedule.tiles.count > 1) {
     tile = schedule.tile_by_tile ? block / schedule.blocks : block % schedule.tiles.count;
@@ -300,26 +315,6 @@ __global__ void __launch_bounds__(kReduceThreads, sizeof(Reducer) > 16 ? 1 : RES
   } else {
     work.reduce_short_groups(block - schedule.long_blocks);
   }
-}
-
-// Returns the size of the scratch, and without one does no more.
-template <class T, class Kind>
-size_t reduce_as(const Reduction& reduction, void* scratch, Stream stream) {
-  using Reducer = typename Kind::template Of<Wide<T>>;
-  return with_pack_size<T>(reduction.width, {reduction.input.values}, [&](auto size) {
-    const Schedule schedule(reduction, size);
-    Arena arena(scratch);
-    const Grouping grouping(reduction.groups, schedule.counters(), arena);
-    auto* pieces =
-        arena.take<Partial<Reducer, size>>(2 * schedule.counters() * schedule.tiles.packs);
-    if (scratch) {
-      arrange(reduction, grouping, stream);
-      launch(reduce_kernel<T, Reducer, size>, int64_t{schedule.blocks} * schedule.tiles.count,
-             dim3(schedule.tiles.packs, schedule.lanes), stream, reduction, grouping, schedule,
-             pieces);
-    }
-    return arena.used();
-  });
 }
 
 }  // namespace pyg_knn

@@ -12,8 +12,8 @@ from torch_geometric.nn import aggr as stock
 
 from pyg_knn.ops.broadcast import as_dim
 from pyg_knn.ops.groups import wide
-from pyg_knn.ops.reduce import MAX, MEAN, MIN, PRODUCT, SUM, VARIANCE, members, named, reduce_groups
-from pyg_knn.ops.spread import softmax
+from pyg_knn.ops.operators import reduce_groups, softmax
+from pyg_knn.ops.reduce import MAX, MEAN, MIN, PRODUCT, SUM, VARIANCE, members, named
 
 # Under this variance, PyG's standard deviation is zero.
 _LEAST_VARIANCE = 1e-5

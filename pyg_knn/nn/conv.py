@@ -1,4 +1,7 @@
-"""PyG's point-cloud layers on these kernels. Each subclasses PyG's, and takes its arguments."""
+"""PyG's point-cloud layers on these kernels. Each subclasses PyG's, and takes its arguments.
+
+PyG builds each class's `propagate` from the `propagate_type` comment in its source.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ from pyg_knn.nn.fusion import (
 )
 from pyg_knn.nn.network import is_linear, is_plain, run, steps_of
 from pyg_knn.ops.groups import wide
-from pyg_knn.ops.reduce import MAX, MEAN, reduce_groups
+from pyg_knn.ops.operators import reduce_groups
+from pyg_knn.ops.reduce import MAX, MEAN
 
 Pair = tuple[Tensor, Tensor]
 Batches = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -45,6 +49,7 @@ class EdgeConv(pyg.EdgeConv):
     def forward(self, x: Tensor | Pair, edge_index: Adj) -> Tensor:
         pair = (x, x) if isinstance(x, Tensor) else x
         result = _fused_edge_conv(self, EdgeConv, pair, edge_index)
+        # propagate_type: (x: PairTensor)
         return self.propagate(edge_index, x=pair) if result is None else result
 
 
@@ -69,6 +74,7 @@ class DynamicEdgeConv(pyg.DynamicEdgeConv):
         pair = (x, x) if isinstance(x, Tensor) else x
         edge_index = _nearest_edges(pair, self.k, batch)
         result = _fused_edge_conv(self, DynamicEdgeConv, pair, edge_index)
+        # propagate_type: (x: PairTensor)
         return self.propagate(edge_index, x=pair) if result is None else result
 
 
@@ -95,6 +101,7 @@ class PointNetConv(pyg.PointNetConv):
         points = (pos, pos) if isinstance(pos, Tensor) else pos
         result = self._fused(features, points, edge_index)
         if result is None:
+            # propagate_type: (x: PairOptTensor, pos: PairTensor)
             return super().forward(x, pos, edge_index)
         return result if self.global_nn is None else self.global_nn(result)
 
@@ -183,6 +190,7 @@ class GravNetConv(pyg.GravNetConv):
             parts = reduce_groups(values, target, False, 0, size, MEAN | MAX, source, weight)
             result = self.aggr_module.combine(parts)
         else:
+            # propagate_type: (x: OptPairTensor, edge_weight: OptTensor)
             result = self.propagate(
                 edge_index, x=(features, None), edge_weight=weight, size=(x_j.size(0), size)
             )
@@ -210,17 +218,23 @@ def _fused_edge_conv(layer: Any, original: type, x: Pair, edge_index: Adj) -> Te
     first, *rest = steps_of(layer.nn) or [None]
     if not (is_fusable(layer, original, *x) and is_edge_list(edge_index) and is_linear(first)):
         return None
-    j, i = (0, 1) if layer.flow == "source_to_target" else (1, 0)
-    dtype = linear_dtype(torch.promote_types(x[i].dtype, x[j].dtype), first.weight)
-    if dtype is None or not 2 * x[i].size(1) == 2 * x[j].size(1) == first.weight.size(1):
+    x_j, x_i = x
+    dtype = linear_dtype(torch.promote_types(x_i.dtype, x_j.dtype), first.weight)
+    is_reversed = layer.flow == "target_to_source"
+    if (
+        dtype is None
+        or not 2 * x_i.size(1) == 2 * x_j.size(1) == first.weight.size(1)
+        or (is_reversed and x_i is not x_j)  # PyG has more than one reading of this
+    ):
         return None
     # In half precision the two parts would cancel.
     with torch.autocast(first.weight.device.type, enabled=False):
         working = wide(dtype)
         for_own, for_offset = first.weight.to(working).chunk(2, 1)
-        origin = shared_origin(x[j], x[i]).to(working)
+        origin = shared_origin(x_j, x_i).to(working)
         at_origin = linear(origin, for_own, _cast(first.bias, working))
-        x_j = x[j] - origin
-        x_i = x_j if x[i] is x[j] else x[i] - origin
-        own, other = linear(x_i, for_own - for_offset, at_origin), linear(x_j, for_offset)
-    return pass_messages(layer, own, other, edge_index[j], edge_index[i], rest, dtype)
+        near_j = x_j - origin
+        near_i = near_j if x_i is x_j else x_i - origin
+        own, other = linear(near_i, for_own - for_offset, at_origin), linear(near_j, for_offset)
+    source, target = edge_index.unbind()[:: -1 if is_reversed else 1]
+    return pass_messages(layer, own, other, source, target, rest, dtype)

@@ -15,8 +15,9 @@ from torch_geometric.nn import MessagePassing
 
 from pyg_knn.nn.aggregation import plain_statistic
 from pyg_knn.nn.network import Step, is_batch_norm, is_untouched, never_falls, run
-from pyg_knn.ops.reduce import ARG_MAX, COUNT, MAX, MEAN, MIN, SUM, VARIANCE, reduce_groups
-from pyg_knn.ops.spread import ADD, spread
+from pyg_knn.ops.operators import reduce_groups, spread
+from pyg_knn.ops.reduce import ARG_MAX, COUNT, MAX, MEAN, MIN, SUM, VARIANCE
+from pyg_knn.ops.spread import ADD
 
 _STAGES = ("propagate", "message", "aggregate", "update")
 _HOOKS = tuple(f"_{stage}_forward{when}_hooks" for stage in _STAGES[:3] for when in ("", "_pre"))

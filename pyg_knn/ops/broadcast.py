@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pyg_knn.ops import checks
 from pyg_knn.ops.groups import along, check_range, resized
-from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, COUNT, MEAN, SUM, members, reduce_groups
+from pyg_knn.ops.operators import reduce_groups
+from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, COUNT, MEAN, SUM, members
 
 
 def as_dim(src: Tensor, dim: Any) -> int:
@@ -114,7 +115,7 @@ def statistics(
     if src.is_complex() and wanted in (SUM, MEAN):
         parts = torch.view_as_real(src.resolve_conj())
         return [torch.view_as_complex(statistics(parts, groups, is_ptr, dim, size, wanted)[0])]
-    if groups.dim() == 1 and (is_ptr or groups.numel() == src.size(dim)):
+    if groups.dim() == 1 if is_ptr else groups.shape == (src.shape[dim],):
         results = reduce_groups(src, groups, is_ptr, dim, size, wanted)
         return [*results[:-1], along(results[-1], dim, src.dim())] if wanted & COUNT else results
     lines = Lines(list(src.shape), groups, is_ptr, dim, size)

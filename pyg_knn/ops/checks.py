@@ -47,6 +47,8 @@ def as_ptr(name: str, value: Any) -> Tensor | None:
 
 
 def as_count(name: str, value: Any) -> int:
+    if type(value) is int and 0 <= value < 2**62:
+        return value
     if not isinstance(value, (int, torch.SymInt)):
         with suppress(TypeError):
             value = operator.index(value)

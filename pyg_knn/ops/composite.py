@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pyg_knn.ops import checks
 from pyg_knn.ops.broadcast import Lines, as_dim, as_size, size_of_out, statistics
+from pyg_knn.ops.operators import softmax
 from pyg_knn.ops.reduce import COUNT, PEAK, TOTAL, VARIANCE
-from pyg_knn.ops.spread import softmax
 
 
 def scatter_softmax(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pyg_knn.ops import checks
-from pyg_knn.ops.reduce import named, reduce_groups
+from pyg_knn.ops.operators import reduce_groups
+from pyg_knn.ops.reduce import named
 
 
 def gather_reduce(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from pyg_knn.ops.cloud import dense
 TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 TYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
+_SURELY_SMALL = 2**25  # values
 
 
 def as_values(name: str, values: Tensor) -> Tensor:
@@ -30,10 +31,12 @@ def as_values(name: str, values: Tensor) -> Tensor:
 
 
 def as_index(name: str, index: Tensor, device: torch.device, rows: int | None = None) -> Tensor:
-    checks.check_index(name, index)
-    if rows is not None and index.numel() != rows:
-        raise ValueError(f"'{name}' must have {rows} entries (got {index.numel()})")
-    return dense(index, torch.int64, device)
+    if index.dtype is not torch.int64 or index.shape != (rows,) or index.device != device:
+        checks.check_index(name, index)
+        if rows is not None and index.numel() != rows:
+            raise ValueError(f"'{name}' must have {rows} entries (got {index.numel()})")
+        return dense(index, torch.int64, device)
+    return index.contiguous()
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -52,23 +55,25 @@ def along(vector: Tensor, dim: int, dims: int) -> Tensor:
     return vector.view(resized([1] * dims, dim, vector.size(0)))
 
 
-def outer_and_width(shape: Sequence[int], dim: int, rows: int, count: int) -> tuple[int, int]:
-    if not 0 <= dim < len(shape):
-        raise IndexError(f"'dim' must be in [0, {len(shape)}) (got {dim})")
-    sizes = tuple(shape)  # slicing a torch.Size takes longer
-    outer, width = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
-    if max(outer, width, rows, count, sizes[dim]) > MOST_ROWS:
+def outer_and_width(shape: list[int], dim: int, rows: int, count: int) -> tuple[int, int]:
+    if dim < 0:
+        raise IndexError(f"'dim' must not be negative (got {dim})")
+    outer, width = prod(shape[:dim]) if dim else 1, prod(shape[dim + 1 :])
+    if not 0 <= outer | width | rows | count | shape[dim] <= MOST_ROWS:
         raise ValueError(
-            f"{rows:,} rows, {count:,} groups ('dim_size') or a side of the shape {list(shape)} "
+            f"{rows:,} rows, {count:,} groups ('dim_size') or a side of the shape {shape} "
             f"pass the limit of {MOST_ROWS:,}"
         )
     return outer, width
 
 
-def allocate(shape: list[int], dtype: torch.dtype, device: torch.device, size: int) -> Tensor:
-    if size > 2**24 and size * dtype.itemsize > memory.capacity(device):
-        raise memory.too_many(size, device, "results")
-    return memory.allocate(shape, dtype, device, size, "results")
+def allocate(like: Tensor, shape: list[int], dtype: torch.dtype, size: int) -> Tensor:
+    if size < _SURELY_SMALL:
+        # Each keyword, and a shape as a list, would add to the time of a small call.
+        return like.new_empty(*shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
+    if size * dtype.itemsize > memory.capacity(like.device):
+        raise memory.too_many(size, like.device, "results")
+    return memory.allocate(shape, dtype, like.device, size, "results")
 
 
 def group_count(index: Tensor) -> int:

@@ -3,24 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 from pyg_knn import backends
 
 # `Library` costs a fraction of what `torch.library.custom_op` does for each call.
 LIBRARY = torch.library.Library("pyg_knn", "DEF")
-_DISPATCHERS: dict[Any, Callable[..., Any]] = {}
+
+Kernel = Callable[..., Any]
+
+# Subclasses, negated views, tracers, modes and other devices each set a dispatch key past these.
+_USUAL_KEYS = (
+    "CPU",
+    "CUDA",
+    "AutogradCPU",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "ADInplaceOrView",
+    "BackendSelect",
+)
+_UNUSUAL_KEYS = ~reduce(
+    or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, key)).raw_repr() for key in _USUAL_KEYS)
+)
+_SCALARS = {int, bool, float, type(None)}
+_keys_of, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel` gets the backend for the first argument's device, then the schema's arguments."""
-
+def _on_backend(kernel: Kernel) -> Kernel:
     def dispatch(first: Tensor, *rest: Any) -> Any:
         if first.is_cpu:
             return kernel(backends.cpu, first, *rest)
@@ -32,43 +49,55 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
         result = kernel(backends.cpu, *tree_map_only(Tensor, Tensor.cpu, (first, *rest)))
         return tree_map_only(Tensor, lambda tensor: tensor.to(first.device), result)
 
+    return dispatch
+
+
+def define(schema: str, kernel: Kernel, fake: Kernel) -> Any:
+    """`kernel` gets the backend for the first argument's device, then the schema's arguments."""
     # Each operator waits for the GPU on some inputs, so Inductor must not capture it unasked.
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
     name = LIBRARY.define(schema, tags=tags)
-    LIBRARY.impl(name, dispatch, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, _on_backend(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyg_knn::{name}", fake, lib=LIBRARY)
-    operator = getattr(torch.ops.pyg_knn, name).default
-    _DISPATCHERS[operator] = dispatch
-    return operator
+    return getattr(torch.ops.pyg_knn, name).default
 
 
-def differentiate(operator: Any, apply: Callable[..., Any]) -> None:
+def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kernel) -> Kernel:
     """`apply` gets the operator without its derivative, then the schema's arguments.
 
-    Unlike `torch.library.register_autograd`, it lets a derivative ask the forward pass for more
-    than the caller did, and spares plain tensors a second trip through the dispatcher.
+    Unlike `torch.library.register_autograd`, that lets a derivative ask the forward pass for more
+    than the caller did. The function that is returned skips torch's dispatcher when that has
+    nothing to do, since going through it takes as long as a small reduction.
     """
-    direct, is_plain = _DISPATCHERS[operator], {}
+    operator, direct = define(schema, kernel, fake), _on_backend(kernel)
 
     def redispatch(keys: Any, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        if (code := keys.raw_repr()) not in is_plain:
-            is_plain[code] = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in (
-                torch.DispatchKey.CPU,
-                torch.DispatchKey.CUDA,
-            )
-        below = direct if is_plain[code] else partial(redispatch, keys)
-        # A tangent must reach `apply` too, to be refused there and not dropped.
-        if forward_ad._current_level >= 0 or (
-            torch._C._any_requires_grad(*arguments) and torch.is_grad_enabled()
-        ):
-            return apply(below, *arguments)
-        return below(*arguments)
+    def with_derivative(keys: Any, *arguments: Any) -> Any:
+        if _is_recorded(torch._C._any_requires_grad(*arguments)):
+            return apply(partial(redispatch, keys), *arguments)
+        return redispatch(keys, *arguments)
 
-    LIBRARY.impl(operator, kernel, "Autograd", with_keyset=True)
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling() or _included_keys().raw_repr() & _UNUSUAL_KEYS:
+            return operator(*arguments)
+        requires_grad = False
+        for argument in arguments:
+            if type(argument) not in _SCALARS:
+                if type(argument) is not Tensor or _keys_of(argument).raw_repr() & _UNUSUAL_KEYS:
+                    return operator(*arguments)
+                requires_grad |= argument.requires_grad
+        return apply(direct, *arguments) if _is_recorded(requires_grad) else direct(*arguments)
+
+    LIBRARY.impl(operator, with_derivative, "Autograd", with_keyset=True)
+    return call
+
+
+def _is_recorded(requires_grad: bool) -> bool:
+    """A tangent counts too, so that it is refused and not dropped."""
+    return (requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
 def dynamic_size() -> Any:

@@ -1,4 +1,4 @@
-"""The operator under every reduction: any statistics of groups of rows, in one pass."""
+"""The kernel call under every reduction: any statistics of groups of rows, in one pass."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyg_knn.backends import Backend
-from pyg_knn.ops import memory
+from pyg_knn.ops import checks
 from pyg_knn.ops.cloud import address, dense
 from pyg_knn.ops.groups import (
     TYPE_CODES,
@@ -22,7 +22,7 @@ from pyg_knn.ops.groups import (
     resized,
     wide,
 )
-from pyg_knn.ops.library import define, dynamic_size
+from pyg_knn.ops.library import dynamic_size
 
 # Bits of a mask, in the order of Statistic in csrc/core/reduction.h. Results come in this order.
 STATISTICS = tuple(1 << bit for bit in range(11))
@@ -68,15 +68,17 @@ def reduce_kernel(
     weight: Tensor | None = None,
 ) -> list[Tensor]:
     """Row r is `weight[r] * src[source[r]]` along `dim`. `groups` is an index or a ptr."""
-    values, shape, device = as_values("src", src), src.shape, src.device
-    dtype, height = values.dtype, shape[dim]
-    if source is not None:
-        source = as_index("edge_index", source, device)
-    rows = height if source is None else source.numel()
-    if weight is not None:
-        if source is None or weight.shape != (rows,):
+    values, device = as_values("src", src), src.device
+    dtype, shape = values.dtype, [*values.shape]
+    rows = height = shape[dim]
+    input_rows = (values.data_ptr(), 0, 0, height)
+    if source is not None or weight is not None:
+        source = as_index("edge_index", checks.as_tensor("source", source), device)
+        rows = source.numel()
+        if weight is not None and weight.shape != (rows,):
             raise ValueError(f"'edge_weight' must have shape [{rows}] (got {list(weight.shape)})")
-        weight = dense(weight, dtype, device)
+        weight = None if weight is None else dense(weight, dtype, device)
+        input_rows = (values.data_ptr(), source.data_ptr(), address(weight), height)
     if is_ptr:
         groups = as_index("indptr", groups, device)
         size = max(groups.numel() - 1, 0)
@@ -85,37 +87,35 @@ def reduce_kernel(
         if size is None:
             size = group_count(groups)
     outer, width = outer_and_width(shape, dim, rows, size)
-    result_shape, results = resized(shape, dim, size), outer * size * width
-    types = _result_types(wanted, dtype)
-    outputs = [
-        allocate(result_shape, result_type, device, results)
-        for result_type in (types[:-1] if wanted & COUNT else types)
-    ]
+    types, results = _result_types(wanted & ~COUNT, dtype), outer * size * width
+    # A GPU groups the rows while the host allocates the results.
+    job = (results and (height or not rows)) and backend.kernels.begin_reduction(
+        (TYPE_CODES[dtype], outer, width, groups.data_ptr(), is_ptr, rows, size),
+        input_rows,
+        wanted,
+        not torch.are_deterministic_algorithms_enabled(),
+        groups.new_empty,
+        backend.stream(),
+    )
+    shape[dim], outputs, addresses = size, [], []
+    for result_type in types:
+        outputs.append(output := allocate(values, shape, result_type, results))
+        addresses.append(output.data_ptr())
     if wanted & COUNT:
         if size and not results:  # without columns, no kernel would count
             zeros = values.new_zeros(rows)
             outputs += reduce_kernel(backend, zeros, groups, is_ptr, 0, size, COUNT)
         else:
-            outputs.append(allocate([size], torch.int64, device, size))
-
-    start = groups.data_ptr()
-    if not (results and (height or not rows)) or not backend.kernels.reduce(
-        (TYPE_CODES[dtype], outer, width, 0 if is_ptr else start, start * is_ptr, rows, size),
-        (values.data_ptr(), address(source), address(weight), height),
-        wanted,
-        not torch.are_deterministic_algorithms_enabled(),
-        [output.data_ptr() for output in outputs],
-        memory.scratch,
-        device,
-        backend.stream(),
-    ):
+            outputs.append(allocate(groups, [size], torch.int64, size))
+        addresses.append(outputs[-1].data_ptr())
+    if not (job and job.finish(addresses)):
         explain_fault(groups, is_ptr, rows, size, source, height)
     if dtype is not src.dtype:
         return [o.to(t) for o, t in zip(outputs, _result_types(wanted, src.dtype), strict=True)]
     return outputs
 
 
-def _reduce_fake(
+def reduce_fake(
     src: Tensor,
     groups: Tensor,
     is_ptr: bool,
@@ -133,11 +133,3 @@ def _reduce_fake(
         src.new_empty([size] if statistic == COUNT else resized(src.shape, dim, size), dtype=dtype)
         for statistic, dtype in zip(members(wanted), _result_types(wanted, src.dtype), strict=True)
     ]
-
-
-reduce_groups = define(
-    "reduce(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? size, int wanted, "
-    "Tensor? source=None, Tensor? weight=None) -> Tensor[]",
-    reduce_kernel,
-    _reduce_fake,
-)

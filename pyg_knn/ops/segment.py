@@ -11,9 +11,10 @@ from torch import Tensor
 from pyg_knn.ops import checks
 from pyg_knn.ops.broadcast import Lines, last_dim, size_of_out, statistics
 from pyg_knn.ops.groups import resized
+from pyg_knn.ops.operators import spread
 from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, MAX, MEAN, MIN, SUM, named
 from pyg_knn.ops.scatter import scatter, scatter_max, scatter_mean, scatter_min, scatter_sum
-from pyg_knn.ops.spread import COPY, spread
+from pyg_knn.ops.spread import COPY
 
 
 def segment_coo(

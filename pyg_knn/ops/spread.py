@@ -1,4 +1,4 @@
-"""The operators that give each row a result of its own."""
+"""The kernel calls that give each row a result of its own."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from pyg_knn.backends import Backend
-from pyg_knn.ops import memory
 from pyg_knn.ops.cloud import address, dense
 from pyg_knn.ops.groups import (
     TYPE_CODES,
@@ -18,7 +17,7 @@ from pyg_knn.ops.groups import (
     outer_and_width,
     resized,
 )
-from pyg_knn.ops.library import define, dynamic_size
+from pyg_knn.ops.library import dynamic_size
 from pyg_knn.ops.reduce import PEAK, TOTAL, reduce_kernel
 
 # In the order of Rule in csrc/core/reduction.h. The operator takes the first three.
@@ -38,28 +37,27 @@ def _run(
     rows: int,
 ) -> Tensor:
     """For tensors that suit the rule, and each other."""
-    shape, device = first.shape, first.device
-    dtype, height = (first.dtype, rows) if own is None else (own.dtype, own.size(dim))
-    count, start = shape[dim], groups.data_ptr()
-    outer, width = outer_and_width(shape, dim, max(rows, height), count)
-    results = outer * rows * width
-    output = allocate(resized(shape, dim, rows), dtype, device, results)
+    like, height = (first, rows) if own is None else (own, own.size(dim))
+    dtype, shape = like.dtype, [*first.shape]
+    count, shape[dim] = shape[dim], height
+    outer, width = outer_and_width(shape, dim, rows, count)
+    shape[dim], results = rows, outer * rows * width
+    output = allocate(like, shape, dtype, results)
     if not (results and height and (count or is_ptr)) or not backend.kernels.spread(
-        (TYPE_CODES[dtype], outer, width, 0 if is_ptr else start, start * is_ptr, rows, count),
+        (TYPE_CODES[dtype], outer, width, groups.data_ptr(), is_ptr, rows, count),
         (address(own), address(source), 0, height),
         rule,
         first.data_ptr(),
         address(second),
         output.data_ptr(),
-        memory.scratch,
-        device,
+        groups.new_empty,
         backend.stream(),
     ):
         explain_fault(groups, is_ptr, rows, count, source, height)
     return output
 
 
-def _spread_kernel(
+def spread_kernel(
     backend: Backend,
     src: Tensor,
     groups: Tensor,
@@ -97,7 +95,7 @@ def _spread_kernel(
     return output if output.dtype is src.dtype else output.to(src.dtype)
 
 
-def _spread_fake(
+def spread_fake(
     src: Tensor, groups: Tensor, is_ptr: bool, dim: int, rows: int | None, *_: object
 ) -> Tensor:
     if rows is None:
@@ -105,7 +103,7 @@ def _spread_fake(
     return src.new_empty(resized(src.shape, dim, rows))
 
 
-def _softmax_kernel(
+def softmax_kernel(
     backend: Backend,
     src: Tensor,
     groups: Tensor,
@@ -126,7 +124,7 @@ def _softmax_kernel(
     return _run(backend, rule, peak, total, src, None, groups, is_ptr, dim, src.size(dim))
 
 
-def _row_products_kernel(
+def row_products_kernel(
     backend: Backend, left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
 ) -> Tensor:
     """The dot products of `left[left_rows]` and `right[right_rows]`."""
@@ -137,7 +135,7 @@ def _row_products_kernel(
         (dense(values, left.dtype, left.device), as_index("edge_index", index, left.device, rows))
         for values, index in ((left, left_rows), (right, right_rows))
     ]
-    width = outer_and_width(left.shape, 0, rows, len(right))[1]
+    width = outer_and_width([*left.shape], 0, rows, len(right))[1]
     is_empty = not (rows and left.numel() and right.numel())
     output = left.new_zeros(rows) if is_empty else left.new_empty(rows)
     if is_empty or not backend.kernels.row_products(
@@ -151,22 +149,3 @@ def _row_products_kernel(
         for values, index in sides:
             check_range("edge_index", index, len(values))
     return output
-
-
-spread = define(
-    "spread(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? rows, int rule, "
-    "Tensor? operand=None, Tensor? source=None) -> Tensor",
-    _spread_kernel,
-    _spread_fake,
-)
-softmax = define(
-    "softmax(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? size, float? log_eps) "
-    "-> Tensor",
-    _softmax_kernel,
-    lambda src, *_: src.new_empty(src.shape),
-)
-row_products = define(
-    "row_products(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
-    _row_products_kernel,
-    lambda left, left_rows, *_: left.new_empty(left_rows.size(0)),
-)

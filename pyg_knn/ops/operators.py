@@ -1,6 +1,6 @@
-"""The derivatives of the operators in reduce.py and spread.py.
+"""The operators under the reductions, with their derivatives.
 
-Each is made of differentiable operators, so it has derivatives of its own.
+Each derivative is made of differentiable operators, so it has derivatives of its own.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from pyg_knn.ops.groups import along, resized, wide
-from pyg_knn.ops.library import differentiate
+from pyg_knn.ops.groups import along, resized
+from pyg_knn.ops.library import define_differentiable
 from pyg_knn.ops.reduce import (
     ARG_MAX,
     ARG_MIN,
@@ -28,14 +28,32 @@ from pyg_knn.ops.reduce import (
     TOTAL,
     VARIANCE,
     members,
-    reduce_groups,
+    reduce_fake,
+    reduce_kernel,
 )
-from pyg_knn.ops.spread import ADD, COPY, TO_WINNER, row_products, softmax, spread
+from pyg_knn.ops.spread import (
+    ADD,
+    COPY,
+    TO_WINNER,
+    row_products_kernel,
+    softmax_kernel,
+    spread_fake,
+    spread_kernel,
+)
 
 Gradients = tuple[Tensor | None, ...]
 
 # What the derivative of a statistic needs from the forward pass.
 _NEEDS = {MEAN: COUNT, VARIANCE: COUNT, TOTAL: PEAK, **ARG_OF}
+_SIMPLE = {s: s | _NEEDS.get(s, 0) for s in (SUM, MEAN, MIN, MAX)}
+_SIMPLE |= {s | arg: s | arg for s, arg in ARG_OF.items()}
+
+
+def _per_row(values: Tensor, count: Tensor, dim: int) -> Tensor:
+    count = along(count.clamp(min=1), dim, values.dim())
+    if values.element_size() > 2:
+        return values / count
+    return (values / count.float()).to(values.dtype)  # half types cannot hold a large count
 
 
 def _plus(a: Tensor | None, b: Tensor) -> Tensor:
@@ -68,6 +86,36 @@ class _Rows:
         lone_zero = self.spread(self.reduce(zeros)) - zeros
         rest = self.spread(self.reduce(factors, PRODUCT)) / factors
         return rest * torch.where(other_zeros == 1, lone_zero, other_zeros == 0)
+
+
+class _Simple(Function):
+    """One sum, mean or extreme of rows as they are: the commonest case, in the least time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        below: Callable[..., list[Tensor]],
+        src: Tensor,
+        groups: Tensor,
+        is_ptr: bool,
+        dim: int,
+        size: int | None,
+        wanted: int,
+    ) -> tuple[Tensor, ...]:
+        result, *kept = below(src, groups, is_ptr, dim, size, _SIMPLE[wanted])
+        ctx.save_for_backward(groups, *kept)
+        ctx.set_materialize_grads(False)
+        ctx.layout, ctx.wanted = (is_ptr, dim, src.shape[dim]), wanted
+        return (result, *kept) if wanted == _SIMPLE[wanted] else (result,)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, *_: None) -> Gradients:
+        if gradient is not None:
+            groups, *kept = ctx.saved_tensors
+            if ctx.wanted == MEAN:
+                gradient = _per_row(gradient, kept.pop(), ctx.layout[1])
+            gradient = spread(gradient, groups, *ctx.layout, TO_WINNER if kept else COPY, *kept)
+        return None, gradient, None, None, None, None, None
 
 
 class _Reduce(Function):
@@ -125,14 +173,11 @@ class _Reduce(Function):
 
         # The sum, the mean and the variance give each row `offset + slope * row`.
         offset, for_src, for_weight = given.get(SUM), None, None
-        if COUNT in kept:
-            count = along(kept[COUNT], dim, len(ctx.shape)).clamp(min=1)
-            if MEAN in given:
-                # Half types cannot hold a large count.
-                offset = _plus(offset, given[MEAN] / count.to(wide(ctx.dtype)))
-            if VARIANCE in given:
-                slope = 2 * given[VARIANCE] / count
-                offset = _plus(offset, -slope * rows.reduce(src, MEAN, source))
+        if MEAN in given:
+            offset = _plus(offset, _per_row(given[MEAN], kept[COUNT], dim))
+        if VARIANCE in given:
+            slope = 2 * _per_row(given[VARIANCE], kept[COUNT], dim)
+            offset = _plus(offset, -slope * rows.reduce(src, MEAN, source))
         if offset is not None and ctx.needs_input_grad[1]:
             for_src = to_rows(offset)
             if VARIANCE in given:
@@ -148,9 +193,6 @@ class _Reduce(Function):
 
         for extreme in [s for s in (MIN, MAX) if s in given]:
             arg = kept[ARG_OF[extreme]]
-            if source is None and for_src is None:
-                for_src = rows.spread(given[extreme], TO_WINNER, arg)
-                continue
             if for_src is None:
                 for_src = given[extreme].new_zeros(ctx.shape)
             if needs_weight and for_weight is None:
@@ -245,7 +287,35 @@ class _RowProducts(Function):
         return None, for_left, None, for_right, None
 
 
-differentiate(reduce_groups, lambda *arguments: list(_Reduce.apply(*arguments)))
-differentiate(spread, _Spread.apply)
-differentiate(softmax, _Softmax.apply)
-differentiate(row_products, _RowProducts.apply)
+def _apply_reduce(*arguments: Any) -> list[Tensor]:
+    is_simple = len(arguments) == 7 and arguments[6] in _SIMPLE
+    return [*(_Simple if is_simple else _Reduce).apply(*arguments)]
+
+
+reduce_groups = define_differentiable(
+    "reduce(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? size, int wanted, "
+    "Tensor? source=None, Tensor? weight=None) -> Tensor[]",
+    reduce_kernel,
+    reduce_fake,
+    _apply_reduce,
+)
+spread = define_differentiable(
+    "spread(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? rows, int rule, "
+    "Tensor? operand=None, Tensor? source=None) -> Tensor",
+    spread_kernel,
+    spread_fake,
+    _Spread.apply,
+)
+softmax = define_differentiable(
+    "softmax(Tensor src, Tensor groups, bool is_ptr, int dim, SymInt? size, float? log_eps) "
+    "-> Tensor",
+    softmax_kernel,
+    lambda src, *_: src.new_empty(src.shape),
+    _Softmax.apply,
+)
+row_products = define_differentiable(
+    "row_products(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
+    row_products_kernel,
+    lambda left, left_rows, *_: left.new_empty(left_rows.size(0)),
+    _RowProducts.apply,
+)
