@@ -6,10 +6,12 @@ import ctypes
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -19,6 +21,7 @@ class Backend:
 
     def __init__(self, kernels: ModuleType) -> None:
         self.kernels = kernels
+        self.allocator: tuple[Callable[..., Any], ...] = ()  # of scratch, for the reductions
 
     def stream(self) -> int:
         return 0
@@ -34,6 +37,11 @@ class CudaBackend(Backend):
         super().__init__(kernels)
         self.index = index
         self.local = threading.local()
+        # What `torch.cuda.caching_allocator_alloc` wraps. It takes a third of a tensor's time.
+        self.allocator = (
+            torch._C._cuda_cudaCachingAllocator_raw_alloc,
+            torch._C._cuda_cudaCachingAllocator_raw_delete,
+        )
 
     def stream(self) -> int:
         # The public way builds a Stream object, which costs more than a launch.

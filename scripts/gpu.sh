@@ -5,7 +5,7 @@ set -euo pipefail
 shopt -s nullglob
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python}
-FAMILIES=${FAMILIES:-radius periodic fps knn}
+FAMILIES=${FAMILIES:-radius periodic fps knn scatter gather_reduce}
 
 tests() {
   "$PYTHON" -m pytest -q -m cuda
@@ -29,7 +29,8 @@ memcheck() {
 racecheck() {
   for family in $FAMILIES; do
     sanitize racecheck "hard_clouds or cosine or long_rows or ase_agrees \
-      or list_size and (-33] or -129] or -513]) or dimension and (-4- or -9-)" \
+      or list_size and (-33] or -129] or -513]) or dimension and (-4- or -9-) \
+      or degrees or each_depth or composites and dtype0 or values_and_gradients" \
       "tests/test_$family.py"
   done
 }

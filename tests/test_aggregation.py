@@ -131,8 +131,12 @@ def test_autocast(device, name):
 
 @pytest.mark.parametrize("name", ["sum", "mean", "min", "max"])
 def test_sparse_inputs_stay_fused(name):
+    # PyG compiles `propagate` once for a class, with or without fusion as its first layer has it.
+    class Fresh(pyg.SAGEConv):
+        pass
+
     ours, theirs = (
-        pyg.SAGEConv(4, 4, aggr=a) for a in (both(f"{name.title()}Aggregation", "cpu")[0], name)
+        Fresh(4, 4, aggr=a) for a in (getattr(nn, f"{name.title()}Aggregation")(), name)
     )
     ours.register_message_forward_hook(lambda *_: pytest.fail("messages were built"))
     adjacency = to_torch_csr_tensor(torch.randint(30, (2, 120)), size=30)

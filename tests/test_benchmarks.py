@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -25,3 +26,21 @@ def test_the_benchmark_tells_right_answers_from_wrong_ones(device, monkeypatch, 
         answer = contender.answer(contender.run())
         assert share_right(answer) == 1
     assert 0.4 < share_right(spoil(answer)) < 0.95
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch-scatter|beta)")
+@pytest.mark.parametrize("kind", ["scatter", "softmax", "gather_reduce", "layer"])
+def test_so_it_does_for_reductions_and_layers(device, monkeypatch, kind):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    from benchmarks import families, workloads
+
+    family = families.FAMILIES[kind]
+    for case in workloads.CASES[kind].values():
+        sizes = {"examples": 2, "size": 30} if kind == "layer" else {"size": 200, "groups": 20}
+        case = dataclasses.replace(case, **sizes)
+        values = family.draw(case, 0, torch.device(device))
+        share_right = family.check(values, case)
+        for entry in family.ours.values():
+            contender = entry(values, case)
+            answer = contender.answer(contender.run())
+            assert share_right(answer) == 1 and share_right(answer + 1) < 0.1

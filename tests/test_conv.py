@@ -12,6 +12,7 @@ from torch.nn import BatchNorm1d, LeakyReLU, Linear, Sequential
 from torch_geometric.utils import to_torch_csr_tensor
 
 from pyg_knn import nn
+from pyg_knn.nn import fusion
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch-scatter|Sparse|sparse)")
 
@@ -32,6 +33,11 @@ NETWORKS = ONE_LAYER | {
     "gelu": lambda n: Sequential(Linear(n, 8), BatchNorm1d(8), torch.nn.GELU()),
     "norm_first": lambda n: Sequential(BatchNorm1d(n), Linear(n, 8)),
 }
+
+
+@pytest.fixture(autouse=True)
+def fused_at_any_size(monkeypatch):
+    monkeypatch.setattr(fusion, "LEAST_FUSED_ON_GPU", 0)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 MODULES = sorted(
     {
         getattr(package, name).__module__
-        for package in (pyg_knn, pyg_knn.transforms)
+        for package in (pyg_knn, pyg_knn.nn, pyg_knn.transforms)
         for name in package.__all__
     }
 )

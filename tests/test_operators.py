@@ -3,9 +3,24 @@
 import pytest
 import torch
 from oracles import batch_of, brute_graph, brute_radius_graph, serial_fps
+from torch_geometric.nn import MLP, SAGEConv
 
 import pyg_knn
-from pyg_knn import knn_graph, knn_table
+from pyg_knn import knn_graph, knn_table, nn
+from pyg_knn.ops.reduce import (
+    ARG_MAX,
+    ARG_MIN,
+    COUNT,
+    MAX,
+    MEAN,
+    MIN,
+    PEAK,
+    PRODUCT,
+    SUM,
+    TOTAL,
+    VARIANCE,
+)
+from pyg_knn.ops.spread import ADD
 
 
 @pytest.mark.parametrize("cosine", [False, True])
@@ -69,16 +84,36 @@ def operator_samples(device):
         "voxel_grid": (x, batch_x, torch.tensor([0.5]), None, None),
         "batch_to_ptr": (batch_x, None),
         "ptr_to_batch": (ptr,),
+        "reduce": (x, batch_x, False, 0, None, SUM | MIN | ARG_MIN | VARIANCE | COUNT),
+        "spread": (y[:2], ptr, True, 0, None, ADD, x),
+        "softmax": (x, ptr, True, 0, None, 0.0),
+        "row_products": (x, batch_y, y, batch_y),
     }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({*pyg_knn.__all__} - {"edge_vectors", "grid_cluster"}))
-def test_opcheck(device, name):
-    results = torch.library.opcheck(
-        getattr(torch.ops.pyg_knn, name), operator_samples(device)[name]
-    )
+def assert_opcheck(name, arguments):
+    results = torch.library.opcheck(getattr(torch.ops.pyg_knn, name), arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+OPERATORS = [op for op in torch._C._dispatch_get_all_op_names() if op.startswith("pyg_knn::")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(op.removeprefix("pyg_knn::") for op in OPERATORS))
+def test_opcheck(device, name):
+    assert_opcheck(name, operator_samples(device)[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wanted", [SUM, MEAN, PRODUCT, MIN, MAX | ARG_MAX, PEAK | TOTAL])
+def test_opcheck_of_each_reduction(device, wanted):
+    x, weight = (torch.randn(s, device=device, requires_grad=True) for s in [(6, 3), 6])
+    index = torch.tensor([3, 0, 3, 3, 1, 0], device=device)
+    assert_opcheck("reduce", (x.T, index, False, 1, 5, wanted))
+    assert_opcheck("reduce", (x, index.sort().values, True, 0, None, wanted))
+    if not wanted & (PRODUCT | TOTAL):
+        assert_opcheck("reduce", (x, index, False, 0, 5, wanted, index.flip(0), weight))
 
 
 class Neighbours(torch.nn.Module):
@@ -110,7 +145,36 @@ class Geometry(torch.nn.Module):
         )
 
 
-MODELS = pytest.mark.parametrize("model", [Neighbours(), Geometry()], ids=["knn", "geometry"])
+class Reductions(torch.nn.Module):
+    def forward(self, x, batch):
+        ptr, columns = pyg_knn.batch_to_ptr(batch, 2), torch.stack([batch, 1 - batch, batch], 1)
+        return (
+            pyg_knn.scatter_softmax(x, batch, 0)
+            * pyg_knn.gather_coo(pyg_knn.scatter_mean(x, batch, 0), batch),
+            pyg_knn.gather_reduce(x, knn_graph(x, 3, batch), "max").sum(0)
+            + pyg_knn.scatter_std(x, columns, 0, dim_size=2),
+            *pyg_knn.scatter_max(x, columns, 0, dim_size=3),
+            pyg_knn.scatter_logsumexp(x, batch, 0),
+            pyg_knn.scatter_mul(x, batch, 0, x[:2].clone()),
+            pyg_knn.gather_csr(pyg_knn.segment_csr(x, ptr, reduce="min"), ptr),
+        )
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.edge = nn.DynamicEdgeConv(MLP([6, 4], plain_last=False), 3)
+        self.point = nn.PointNetConv(MLP([7, 4, 4], norm=None), add_self_loops=False)
+        self.grav = nn.GravNetConv(4, 4, 2, 3, 3)
+        self.sage = SAGEConv(4, 2, aggr=nn.MultiAggregation(["mean", "std", "softmax"]))
+
+    def forward(self, x, batch):
+        edges = knn_graph(x, 3, batch)
+        hidden = self.grav(self.point(self.edge(x, batch), x, edges), batch)
+        return self.sage(hidden, edges), nn.global_max_pool(hidden, batch, 2)
+
+
+MODELS = pytest.mark.parametrize("model", [Neighbours, Geometry, Reductions, Layers])
 
 
 def sample(size, device):
@@ -122,6 +186,7 @@ def sample(size, device):
 @MODELS
 def test_compile_once_for_all_sizes(device, backend, model):
     torch.compiler.reset()
+    model = model().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for size, stance in [(20, "default"), (33, "fail_on_recompile")]:
         x, batch = sample(size, device)
@@ -135,6 +200,7 @@ def test_compile_once_for_all_sizes(device, backend, model):
 @pytest.mark.slow
 @MODELS
 def test_export(device, model):
+    model = model().to(device)
     size = {0: torch.export.Dim("size", min=8)}
     program = torch.export.export(model, sample(20, device), dynamic_shapes=(size, size))
     inputs = sample(31, device)

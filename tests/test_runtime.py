@@ -24,6 +24,7 @@ def every_kernel(x, batch=None):
         radius_graph(x, 0.2, batch, max_num_neighbors=5),
         *pyg_knn.periodic_radius_graph(x, 0.05, cell, batch=batch),
         pyg_knn.fps(x, batch, 0.1, random_start=False),
+        *pyg_knn.scatter_max(x.repeat(1, 3), (x[:, 0] * 999).long(), 0, dim_size=1000),
     ]
 
 

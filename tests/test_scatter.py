@@ -1,6 +1,7 @@
 """Every kernel of the reductions, against torch's operators in 64 bits."""
 
 import math
+import os
 import random
 
 import pytest
@@ -207,6 +208,28 @@ def test_several_threads_on_an_unsorted_index(width, reduce):
             check("cpu", draw_values((150_000, width), reduce), index, 0, 2001, reduce)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(
+    "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="capture needs the cache"
+)
+@pytest.mark.parametrize(("reduce", "width"), [("sum", 3), ("max", 40)])
+def test_a_captured_call_replays_on_an_index_in_any_order(reduce, width):
+    src, index = torch.randn(9000, width, device="cuda"), draw_index(9000, 99).cuda()
+    scatter(src, index, 0, None, 99, reduce)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = scatter(src, index, 0, None, 99, reduce)
+    for order in "random", "sorted":
+        index.copy_(draw_index(9000, 99, "skewed", order))
+        graph.replay()
+        assert_near(found, reduced(src, index, 0, 99, reduce))
+
+
+@pytest.mark.parametrize("order", ["sorted", "random"])
+def test_more_rows_than_one_round_of_the_grid(device, order):
+    index = draw_index(1_500_000, 400_000, "even", order)
+    check(device, draw_values((1_500_000, 1), "max"), index, 0, 400_000, "max")
 
 
 @pytest.mark.slow

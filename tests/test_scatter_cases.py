@@ -120,6 +120,14 @@ def test_out_is_overwritten(tensor):
     assert gather_csr(tensor([8]), tensor([1, 2]), out).tolist() == [5, 8, 4]
 
 
+def test_tensors_that_are_not_what_their_memory_says(tensor):
+    negated, index = tensor([2j]).conj().imag, tensor([0])
+    assert scatter(negated, index).tolist() == [-2]
+    # The derivative of `sgn` is a zero tensor without storage.
+    assert gradient(lambda x: segment_csr(x, [0, 1]).sgn(), tensor([3.0])) == [0]
+    assert scatter(torch.nn.Parameter(tensor([3.0])), index).requires_grad
+
+
 def test_empty_inputs(device):
     src, index = torch.zeros(0, 3, device=device), torch.zeros(0, dtype=torch.long)
     assert scatter(src, index, 0).shape == pyg_knn.scatter_softmax(src, index, 0).shape == (0, 3)

@@ -123,21 +123,29 @@ inline void bind_fps(py::module_& module) {
       Unlocked());
 }
 
-// From `allocate(size)`, which gives an int64 tensor. torch's allocator follows the stream, so the
-// tensor may go once the kernels are launched.
+// From a pair of `allocate(bytes, stream)` and `release(address)`. torch's allocator follows the
+// stream, so the memory may go once the kernels are launched.
 class Scratch {
  public:
-  Scratch(size_t bytes, py::handle allocate) {
+  Scratch(size_t bytes, const py::tuple& allocator, Address stream) {
     if (bytes == 0) return;
-    tensor_ = allocate(ceil_div(bytes, sizeof(int64_t)));
-    address_ = at(tensor_.attr("data_ptr")().cast<Address>());
+    address_ = allocator[0](bytes, stream).cast<Address>();
+    release_ = allocator[1];
+  }
+  Scratch(Scratch&&) = default;
+  ~Scratch() {
+    if (!release_) return;
+    // After a device-side assert this fails too, and torch reports that at its next call.
+    py::error_scope pending;
+    Py_XDECREF(PyObject_CallOneArg(release_.ptr(), py::int_(address_).ptr()));
+    PyErr_Clear();
   }
 
-  void* get() const { return address_; }
+  void* get() const { return at(address_); }
 
  private:
-  py::object tensor_;
-  void* address_ = nullptr;
+  py::object release_;
+  Address address_ = 0;
 };
 
 struct BegunReduction {
@@ -157,31 +165,31 @@ struct BegunReduction {
 inline void bind_reductions(py::module_& module) {
   py::class_<BegunReduction>(module, "BegunReduction", py::module_local())
       .def("finish", &BegunReduction::finish, Unlocked());
-  module.def("begin_reduction", [](const LayoutFields& layout, const RowsFields& input,
-                                   uint32_t wanted, bool any_order, py::handle allocate,
-                                   Address stream) {
-    auto reduction = to_job<Reduction>(layout, input);
-    reduction.wanted = wanted;
-    reduction.any_order = any_order;
-    Scratch scratch(scratch_bytes(reduction), allocate);
-    {
-      py::gil_scoped_release unlocked;
-      begin(reduction, scratch.get(), at(stream));
-    }
-    return BegunReduction{reduction, std::move(scratch), at(stream)};
-  });
-  module.def("spread", [](const LayoutFields& layout, const RowsFields& input, int rule,
-                          Address first, Address second, Address output, py::handle allocate,
-                          Address stream) {
-    auto spread = to_job<Spread>(layout, input);
-    spread.rule = Rule(rule);
-    spread.first = at(first);
-    spread.second = at(second);
-    spread.output = at(output);
-    const Scratch scratch(scratch_bytes(spread), allocate);
-    py::gil_scoped_release unlocked;
-    return run(spread, scratch.get(), at(stream));
-  });
+  module.def("begin_reduction",
+             [](const LayoutFields& layout, const RowsFields& input, uint32_t wanted,
+                bool any_order, const py::tuple& allocator, Address stream) {
+               auto reduction = to_job<Reduction>(layout, input);
+               reduction.wanted = wanted;
+               reduction.any_order = any_order;
+               Scratch scratch(scratch_bytes(reduction), allocator, stream);
+               {
+                 py::gil_scoped_release unlocked;
+                 begin(reduction, scratch.get(), at(stream));
+               }
+               return BegunReduction{reduction, std::move(scratch), at(stream)};
+             });
+  module.def("spread",
+             [](const LayoutFields& layout, const RowsFields& input, int rule, Address first,
+                Address second, Address output, const py::tuple& allocator, Address stream) {
+               auto spread = to_job<Spread>(layout, input);
+               spread.rule = Rule(rule);
+               spread.first = at(first);
+               spread.second = at(second);
+               spread.output = at(output);
+               const Scratch scratch(scratch_bytes(spread), allocator, stream);
+               py::gil_scoped_release unlocked;
+               return run(spread, scratch.get(), at(stream));
+             });
   module.def(
       "row_products",
       [](int type, int64_t width, uint32_t rows, const RowsFields& left, const RowsFields& right,

@@ -65,9 +65,10 @@ struct Product {
 };
 
 template <class T, bool Largest>
-inline constexpr T kWorst = std::is_integral_v<T> ? (Largest ? std::numeric_limits<T>::lowest()
-                                                             : std::numeric_limits<T>::max())
-                                                  : (Largest ? -kInfinity<T> : kInfinity<T>);
+inline constexpr T kWorst =
+    std::is_integral_v<T>
+        ? (Largest ? std::numeric_limits<T>::lowest() : std::numeric_limits<T>::max())
+        : (Largest ? -kInfinity<T> : kInfinity<T>);
 
 // The first row wins a tie, and the first NaN beats everything.
 template <class V, bool Largest>

@@ -145,6 +145,19 @@ PYG_KNN_INLINE void store_columns(T* address, V value, int64_t count) {
   }
 }
 
+// The others are zero.
+template <class V>
+PYG_KNN_INLINE V first_lanes(V vector, int32_t count) {
+  typename Columns<V>::Row lanes{};
+  for (int i = 0; i < count_of<V>(); ++i) lanes[i] = i;
+  return lanes < count ? vector : V{};
+}
+
+template <class V>
+PYG_KNN_INLINE V sum_of_lanes(V vector) {
+  return across_lanes(vector, [](V a, V b) { return a + b; });
+}
+
 // An array of rows of `width` columns.
 template <class T>
 struct Matrix {
@@ -152,7 +165,9 @@ struct Matrix {
   int64_t width;
 
   Matrix(const void* array, int64_t rows, int64_t width)
-      : values(static_cast<const T*>(array)), end(values + (array ? rows * width : 0)), width(width) {}
+      : values(static_cast<const T*>(array)),
+        end(values + (array ? rows * width : 0)),
+        width(width) {}
 
   PYG_KNN_INLINE const T* at(int64_t row, int64_t column) const {
     return values + row * width + column;

@@ -38,6 +38,7 @@ bool Grouping::write_starts(Span rows, uint64_t last_group) {
     if (size == 64) {
       for (int i = 0; i < 64; i += kLanes<int64_t>) {
         const auto at = [&](size_t row) { return load<Vector<int64_t>>(index + row); };
+        prefetch_soon(index + first + i, kBytesAhead);
         starts |= uint64_t{lanes_unequal(at(first + i), at(first + i - 1))} << i;
       }
     } else {

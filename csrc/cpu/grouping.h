@@ -12,7 +12,8 @@ namespace pyg_knn {
 // Small jobs are done before another thread would wake.
 inline int threads_for(int64_t values) {
   constexpr int64_t kValuesOfThread = 16384;
-  return values < 2 * kValuesOfThread ? 1 : lesser<int64_t>(thread_count(), values / kValuesOfThread);
+  return values < 2 * kValuesOfThread ? 1
+                                      : lesser<int64_t>(thread_count(), values / kValuesOfThread);
 }
 
 inline Span share_of(uint32_t size, int64_t part, int64_t parts) {

@@ -24,10 +24,21 @@ PYG_KNN_INLINE void prefetch(const void* address) {
   asm volatile("");
 }
 
+inline constexpr int kLine = 64;
+
+// How far ahead to ask for a stream of reads. The hardware's own prefetch stops at each page's end.
+inline constexpr int kBytesAhead = 4096;
+
+// Into the nearest cache. The offset may lead out of the array.
+PYG_KNN_INLINE void prefetch_soon(const void* address, int bytes) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + bytes), 0, 3);
+  asm volatile("");
+}
+
 // Asks for the start of a range that is about to be written. The hardware takes it from there.
 template <class V>
 PYG_KNN_INLINE void prefetch(const V* begin, size_t count) {
-  constexpr size_t kLine = 64, kMostBytes = 1024;
+  constexpr size_t kMostBytes = 1024;
   const auto address = reinterpret_cast<uintptr_t>(begin);
   const uintptr_t end = address + lesser(count * sizeof(V), kMostBytes);
   for (uintptr_t line = address / kLine * kLine; line < end; line += kLine) {

@@ -6,7 +6,7 @@
 namespace pyg_knn {
 namespace {
 
-// For an unsorted index and rows that fit one small vector, where the sort would cost more than the
+// For an unsorted index and rows that fit one vector, where the sort would cost more than the
 // reduction. Each thread has a table of its own.
 template <class T, class Reducer, class V>
 bool reduce_rows(const Reduction& reduction) {
@@ -29,6 +29,14 @@ bool reduce_rows(const Reduction& reduction) {
     const auto [index, _, rows, count] = groups;
     for (uint32_t row = span.begin; row < span.end; ++row) {
       const uint64_t group = index[row];
+      prefetch_soon(index + row, kBytesAhead);
+      prefetch_soon(own_values.at(row, 0), kBytesAhead);
+      if constexpr (sizeof(State) > 16) {
+        const uint64_t coming = lesser<uint64_t>(index[lesser(row + 16, rows - 1)], count);
+        for (size_t line = 0; line < sizeof(State); line += kLine) {
+          prefetch_soon(own_states + coming, line);
+        }
+      }
       if (group >= count) return void(is_right = false);
       own_states[group].parts[0].add(own_values.template get<V>(row, 0), row);
       if (own_members) own_members[group].merge({1, int32_t(row)});
@@ -64,15 +72,14 @@ bool reduce_as(const Reduction& reduction) {
   Grouping grouping(groups);
   if (!grouping.try_in_place()) {
     if (groups.ptr) return false;
-    if constexpr (sizeof(V) == 16) {
-      if (reduction.any_order && reduction.outer == 1 && reduction.width <= count_of<V>() &&
-          !input.source) {
-        if constexpr (std::is_arithmetic_v<T> && sizeof(Reducer) == sizeof(V)) {
-          using Scalar = typename Kind::template Of<Wide<T>>;
-          if (reduction.width == 1) return reduce_rows<T, Scalar, Wide<T>>(reduction);
-        }
-        return reduce_rows<T, Reducer, V>(reduction);
+    const size_t input_bytes = groups.rows * reduction.width * sizeof(T);
+    if (reduction.any_order && reduction.outer == 1 && reduction.width <= count_of<V>() &&
+        !input.source && (sizeof(V) == 16 || groups.count * sizeof(Reducer) <= input_bytes)) {
+      if constexpr (sizeof(Reducer) == 16 && std::is_arithmetic_v<T>) {
+        using Scalar = typename Kind::template Of<Wide<T>>;
+        if (reduction.width == 1) return reduce_rows<T, Scalar, Wide<T>>(reduction);
       }
+      return reduce_rows<T, Reducer, V>(reduction);
     }
     if (!is_in_range(groups.index, groups.rows, groups.count)) return false;
     grouping.sort();

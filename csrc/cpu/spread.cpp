@@ -80,8 +80,6 @@ void multiply_rows(const RowProducts products, Span span) {
   const int64_t width = products.width;
   const Matrix<T> left(products.left.values, products.left.height, width);
   const Matrix<T> right(products.right.values, products.right.height, width);
-  typename Columns<V>::Row lanes{};
-  for (int i = 0; i < count_of<V>(); ++i) lanes[i] = i;
   for (uint32_t row = span.begin; row < span.end; ++row) {
     const uint32_t ahead = lesser(row + kAhead, span.end - 1);
     prefetch(left.at(products.left.source[ahead], 0), width);
@@ -90,10 +88,9 @@ void multiply_rows(const RowProducts products, Span span) {
     V sum{};
     for (int64_t column = 0; column < width; column += count_of<V>()) {
       const V product = left.template get<V>(a, column) * right.template get<V>(b, column);
-      sum += lanes < int32_t(width - column) ? product : V{};
+      sum += first_lanes(product, width - column);
     }
-    store_columns(static_cast<T*>(products.output) + row,
-                  across_lanes(sum, [](V x, V y) { return x + y; }), span.end - row);
+    store_columns(static_cast<T*>(products.output) + row, sum_of_lanes(sum), span.end - row);
   }
 }
 
@@ -115,7 +112,8 @@ bool run(const Spread& spread, void*, Stream) {
     prefer_huge_pages(spread.output, spread.outer * rows * spread.width * sizeof(T));
     with_vector<T>(spread.width, [&](auto vector) {
       for_each_span(spread.outer, rows, spread.width, [&](int64_t outer, Span span) {
-        if (!spread_rows<decltype(spreader), decltype(vector)>(spread, outer, span)) is_right = false;
+        if (!spread_rows<decltype(spreader), decltype(vector)>(spread, outer, span))
+          is_right = false;
       });
     });
   });

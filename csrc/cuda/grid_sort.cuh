@@ -11,19 +11,13 @@
 #include "cuda/warp.cuh"
 
 namespace pyg_knn {
-#ifdef STAMPS
-__shared__ long long stamps[64];
-__shared__ int stamp_count;
-#define STAMP if (global_thread() == 0 && stamp_count < 64) stamps[stamp_count++] = clock64()
-#else
-#define STAMP
-#endif
 
 __device__ inline void sync_grid() {
   gridDim.x == 1 ? __syncthreads() : cooperative_groups::this_grid().sync();
 }
 
-// Each block takes a run of the items, and each of its threads looks after one digit.
+// Sorts pairs of a key `x` and a row `y`. Each block takes a run of them, and each of its threads
+// looks after one digit.
 class GridSort {
  public:
   static constexpr int kBits = 9, kThreads = 1 << kBits;
@@ -40,36 +34,34 @@ class GridSort {
             uint32_t(lesser<uint64_t>(share * (blockIdx.x + 1), size))};
   }
 
-  // Keys are `stride` apart. Without `rows`, an item's row is its position.
-  __device__ void pass(const uint32_t* keys, int stride, const uint32_t* rows, Digits digits,
-                       uint32_t* sorted_keys, uint32_t* sorted_rows) const {
+  // In the first pass, an item's row is its position.
+  __device__ void pass(int number, const uint2* items, uint2* sorted) const {
     __shared__ Shared shared;
-    const auto key_at = [&](uint32_t i) { return keys[size_t{i} * stride]; };
+    const Digits digits{number * kBits};
     // Each tile is loaded while the one before is ranked.
-    uint32_t next_keys[kItems], next_rows[kItems];
+    uint2 coming[kItems];
+    const auto place_in = [](uint32_t tile, int k) {
+      return tile + (threadIdx.x / kWarp * kItems + k) * kWarp + lane();
+    };
     const auto load_tile = [&](uint32_t tile) {
       for (int k = 0; k < kItems; ++k) {
-        const uint32_t i = tile + (threadIdx.x / kWarp * kItems + k) * kWarp + lane();
-        next_keys[k] = i < run_.end ? key_at(i) : ~0u;
-        next_rows[k] = rows && i < run_.end ? rows[i] : i;
+        coming[k] = place_in(tile, k) < run_.end ? items[place_in(tile, k)] : uint2{~0u, 0};
       }
     };
     load_tile(run_.begin);
-    uint32_t next = first_place(shared, key_at, digits);
-    STAMP;
+    uint32_t next = first_place(shared, items, digits);
     for (uint32_t tile = run_.begin; tile < run_.end; tile += kTile) {
-      uint32_t own_keys[kItems], own_rows[kItems];
+      uint32_t keys[kItems], rows[kItems];
       for (int k = 0; k < kItems; ++k) {
-        own_keys[k] = next_keys[k];
-        own_rows[k] = next_rows[k];
+        keys[k] = coming[k].x;
+        rows[k] = number ? coming[k].y : place_in(tile, k);
       }
       load_tile(tile + kTile);
       int ranks[kItems], start[1];
       __syncthreads();
-      Rank(shared.rank).RankKeys(own_keys, ranks, digits, start);
+      Rank(shared.rank).RankKeys(keys, ranks, digits, start);
       __syncthreads();
-      STAMP;
-      for (int k = 0; k < kItems; ++k) shared.items[ranks[k]] = {own_keys[k], own_rows[k]};
+      for (int k = 0; k < kItems; ++k) shared.items[ranks[k]] = {keys[k], rows[k]};
       shared.counts[threadIdx.x] = start[0];
       shared.offsets[threadIdx.x] = next - start[0];
       __syncthreads();
@@ -78,14 +70,10 @@ class GridSort {
         const uint32_t i = k * kThreads + threadIdx.x;
         const uint2 item = shared.items[i];
         const uint32_t place = shared.offsets[digits.Digit(item.x)] + i;
-        if (tile + i >= run_.end) continue;
-        sorted_keys[place] = item.x;
-        sorted_rows[place] = item.y;
+        if (tile + i < run_.end) sorted[place] = item;
       }
-      STAMP;
     }
     sync_grid();
-    STAMP;
   }
 
  private:
@@ -103,24 +91,21 @@ class GridSort {
   };
 
   // Where the block's first item with this thread's digit goes.
-  template <class KeyAt>
-  __device__ uint32_t first_place(Shared& shared, KeyAt key_at, Digits digits) const {
+  __device__ uint32_t first_place(Shared& shared, const uint2* items, Digits digits) const {
+    constexpr int kUnroll = 20;
     shared.counts[threadIdx.x] = 0;
     __syncthreads();
-    for (uint32_t first = run_.begin + threadIdx.x; first < run_.end; first += 2 * kTile) {
-      uint32_t keys[2 * kItems];
-      for (int k = 0; k < 2 * kItems; ++k) {
-        keys[k] = key_at(lesser(first + k * kThreads, run_.end - 1));
-      }
-      for (int k = 0; k < 2 * kItems; ++k) {
-        if (first + k * kThreads < run_.end) atomicAdd(&shared.counts[digits.Digit(keys[k])], 1);
+    for (uint32_t first = run_.begin + threadIdx.x; first < run_.end; first += kUnroll * kThreads) {
+      uint32_t keys[kUnroll];
+      const auto exists = [&](int k) { return k * kThreads < run_.end - first; };
+      for (int k = 0; k < kUnroll; ++k) keys[k] = exists(k) ? (items + first)[k * kThreads].x : 0;
+      for (int k = 0; k < kUnroll; ++k) {
+        if (exists(k)) atomicAdd(&shared.counts[digits.Digit(keys[k])], 1);
       }
     }
     __syncthreads();
     tallies_[blockIdx.x * kThreads + threadIdx.x] = shared.counts[threadIdx.x];
-    STAMP;
     sync_grid();
-    STAMP;
     uint32_t before = 0, total = 0;
 #pragma unroll 32
     for (uint32_t block = 0; block < gridDim.x; ++block) {

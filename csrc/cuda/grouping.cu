@@ -4,6 +4,7 @@
 // not, it goes on to sort it. Narrow sums skip the sort, which would cost more than their atomics.
 #include "cuda/grid_sort.cuh"
 #include "cuda/grouping.cuh"
+#include "cuda/start.cuh"
 
 namespace pyg_knn {
 namespace {
@@ -11,13 +12,7 @@ namespace {
 constexpr int kThreads = GridSort::kThreads;
 constexpr int kMostBlocks = kThreads;
 constexpr int kWorkOfBlock = 4 * kThreads;
-#ifndef LOAD
-#define LOAD *
-#endif
-#ifndef RUN
-#define RUN 20
-#endif
-constexpr int kRun = RUN;  // keys that a thread loads at once
+constexpr int kRun = 20;  // keys that a thread loads at once
 static_assert(kRun * kWarp % (1 << kOwnerShift) == 0, "lane 0 must meet every owner's position");
 constexpr int kLongestGap = 32;  // of empty groups, that one thread fills
 constexpr int kMostAtomicColumns = 16;
@@ -26,66 +21,69 @@ constexpr uint32_t kDescent = 1, kGap = 2;
 
 __device__ uint32_t grid_threads() { return gridDim.x * kThreads; }
 
+// Keys in the low words of 64: an index, whose high words must be zero, or the sort's items.
+struct Keys {
+  const uint2* words;
+  uint32_t high_mask;
+};
+
 // For a warp's run of positions from `first`. The position past the last row starts a last group.
-// Once the keys have been `found` to descend, it only checks their range.
-template <class Key>
-__device__ uint32_t write_starts(const Key* keys, uint32_t first, const Groups& groups,
+// Once the keys have been `found` to descend, it only checks their range. Few warps share a
+// multiprocessor, so the usual run must get by without branches.
+__device__ uint32_t write_starts(Keys keys, uint32_t first, const Groups& groups,
                                  const Grouping& grouping, uint32_t found) {
-  const auto position = [&](int u) { return first + u * kWarp + lane(); };
-  Key loaded[kRun];
-  const uint32_t before = first ? keys[first - 1] : -1;
+  const int32_t left = groups.rows - first - lane();
+  const uint2* words = keys.words + first + lane();
+  uint32_t carried = first ? lesser(keys.words[first - 1].x, groups.count) : 0;
+  uint2 loaded[kRun];
 #pragma unroll
-  for (int u = 0; u < kRun; ++u) loaded[u] = position(u) < groups.rows ? LOAD(keys + position(u)) : 0;
+  for (int u = 0; u < kRun; ++u) loaded[u] = u * kWarp < left ? words[u * kWarp] : uint2{};
 
-  RangeGuard guard;
-  uint32_t own[kRun], previous[kRun], carried = before;
-  bool descends = false;
+  uint32_t own[kRun], steps[kRun], high = 0, highest = 0, all_steps = 0;
 #pragma unroll
   for (int u = 0; u < kRun; ++u) {
-    const uint32_t checked = guard(loaded[u], groups.count);
-    own[u] = position(u) < groups.rows ? checked : groups.count;
+    high |= loaded[u].y;
+    highest = greater(highest, loaded[u].x);
+    own[u] = u * kWarp < left ? loaded[u].x : groups.count;
     const uint32_t rotated = from_lane(own[u], lane() + kWarp - 1);
-    previous[u] = lane() ? rotated : carried;
+    steps[u] = own[u] - (lane() ? rotated : carried);
     carried = rotated;
-    descends |= previous[u] + 1 > own[u] + 1;
+    all_steps |= steps[u];
   }
-  if (any_lane(descends) || found & kDescent) return kDescent;
+  RangeGuard guard;
+  const bool is_wrong =
+      guard(uint64_t{high & keys.high_mask} << 32 | highest, groups.count) != highest;
+  if (any_lane(is_wrong || all_steps > INT32_MAX) || found & kDescent) return kDescent;
 
+  const uint32_t position = first + lane();
 #pragma unroll
   for (int u = 0; u < kRun; ++u) {
-    if (u * kWarp % (1 << kOwnerShift) == 0 && lane() == 0 && position(u) < groups.rows) {
-      grouping.owners[position(u) >> kOwnerShift] = own[u];
+    if (steps[u]) grouping.ptr[own[u]] = position + u * kWarp;
+    if (u * kWarp % (1 << kOwnerShift) == 0 && lane() == 0 && u * kWarp < left) {
+      grouping.owners[(position + u * kWarp) >> kOwnerShift] = own[u];
     }
-    const uint32_t step = own[u] - previous[u];
-    if (step) grouping.ptr[own[u]] = position(u);
-    if (step > kLongestGap) {
-      found |= kGap;
-    } else if (step > 1) {
+  }
+  if (all_steps <= 1) return found;
+#pragma unroll
+  for (int u = 0; u < kRun; ++u) {
+    if (steps[u] > kLongestGap) return kGap;
 #pragma unroll 1
-      for (uint32_t empty = 1; empty < step; ++empty) grouping.ptr[own[u] - empty] = position(u);
+    for (uint32_t empty = 1; empty < steps[u]; ++empty) {
+      grouping.ptr[own[u] - empty] = position + u * kWarp;
     }
   }
   return found;
 }
 
 // Returns what any block found in the way of a whole ptr.
-template <class Key>
-__device__ uint32_t write_ptr(const Key* keys, const Groups& groups, const Grouping& grouping, const void* ahead = nullptr, uint32_t bytes = 0) {
+__device__ uint32_t write_ptr(Keys keys, const Groups& groups, const Grouping& grouping) {
+  if (global_thread() == 0) grouping.ptr[0] = 0;
   uint32_t found = 0;
   for (uint32_t first = (threadIdx.x / kWarp * gridDim.x + blockIdx.x) * kRun * kWarp;
        first <= groups.rows; first += kRun * grid_threads()) {
     found = write_starts(keys, first, groups, grouping, found);
   }
-  for (uint32_t i = global_thread() * 128; i < bytes; i += grid_threads() * 128) {
-#ifdef BULK
-    if (i % 4096 == 0 && i + 4096 <= bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], 4096;" ::"l"(static_cast<const char*>(ahead) + i));
-#else
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(ahead) + i));
-#endif
-  }
-#ifdef PDL
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
+  let_next_kernel_start();
   const auto in_block = [](uint32_t flags) {
     return (__syncthreads_or(flags & kDescent) ? kDescent : 0) |
            (__syncthreads_or(flags & kGap) ? kGap : 0);
@@ -93,29 +91,27 @@ __device__ uint32_t write_ptr(const Key* keys, const Groups& groups, const Group
   // These lie past the sort's tallies, which a quick block may write while a slow one reads here.
   uint32_t* flags = grouping.tallies + gridDim.x * kThreads;
   found = in_block(found);
-  if (threadIdx.x == 0) flags[blockIdx.x] = found;
-  sync_grid();
-  found = in_block(threadIdx.x < gridDim.x ? flags[threadIdx.x] : 0);
+  if (gridDim.x > 1) {
+    if (threadIdx.x == 0) flags[blockIdx.x] = found;
+    sync_grid();
+    found = in_block(threadIdx.x < gridDim.x ? flags[threadIdx.x] : 0);
+  }
   if (found == kGap) {
     for (uint32_t group = global_thread(); group <= groups.count; group += grid_threads()) {
-      grouping.ptr[group] = count_under([&](uint32_t i) { return keys[i]; }, groups.rows, group);
+      grouping.ptr[group] =
+          count_under([&](uint32_t i) { return keys.words[i].x; }, groups.rows, group);
     }
   }
   return found;
 }
 
-__device__ void sort_rows(const Groups& groups, const Grouping& grouping) {
+__device__ void sort_rows(const uint2* items, const Groups& groups, const Grouping& grouping) {
   const GridSort sort(groups.rows, grouping.tallies);
   const int passes = ceil_div(32 - __clz(groups.count - 1), GridSort::kBits);
-  // The index is in range, so its low words are the keys.
-  const uint32_t *keys = reinterpret_cast<const uint32_t*>(groups.index), *rows = nullptr;
   for (int pass = 0; pass < passes; ++pass) {
-    const bool into_first = (passes - pass) % 2;
-    uint32_t* sorted_keys = into_first ? grouping.keys[0] : grouping.keys[1];
-    uint32_t* sorted_rows = into_first ? grouping.rows[0] : grouping.rows[1];
-    sort.pass(keys, pass ? 1 : 2, rows, {pass * GridSort::kBits}, sorted_keys, sorted_rows);
-    keys = sorted_keys;
-    rows = sorted_rows;
+    uint2* sorted = (passes - pass) % 2 ? grouping.sorted : grouping.spare;
+    sort.pass(pass, items, sorted);
+    items = sorted;
   }
 }
 
@@ -153,30 +149,22 @@ __device__ void add_atomically(const Reduction& reduction, float* sums, uint32_t
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    index_kernel(Reduction reduction, Grouping grouping, uint32_t prefetched) {
+    index_kernel(Reduction reduction, Grouping grouping) {
   const Groups& groups = reduction.groups;
-#ifdef STAMPS
-  if (global_thread() == 0) stamp_count = 0;
-#endif
-  STAMP;
   for (uint32_t i = global_thread(); i < grouping.counter_count; i += grid_threads()) {
     grouping.counters[i] = 0;
   }
-  const bool is_sorted = !(write_ptr(groups.index, groups, grouping, reduction.input.values, prefetched) & kDescent);
+  const auto* index = reinterpret_cast<const uint2*>(groups.index);
+  const bool is_sorted = !(write_ptr({index, ~0u}, groups, grouping) & kDescent);
   if (global_thread() == 0) {
-    *grouping.arrangement = is_sorted   ? Arrangement::kInPlace
+    *grouping.arrangement = is_sorted            ? Arrangement::kInPlace
                             : grouping.is_atomic ? Arrangement::kSummed
-                                        : Arrangement::kSorted;
+                                                 : Arrangement::kSorted;
   }
-  STAMP;
   if (is_sorted) return;
   if (grouping.is_atomic) return add_atomically(reduction, grouping.sums, grouping.counts());
-  sort_rows(groups, grouping);
-  write_ptr(grouping.keys[0], groups, grouping);
-  STAMP;
-#ifdef STAMPS
-  if (global_thread() == 0) { for (int i = 1; i < stamp_count; ++i) printf("%d ", int(stamps[i] - stamps[i-1]) / 175); printf("\n"); }
-#endif
+  sort_rows(index, groups, grouping);
+  write_ptr({grouping.sorted, 0}, groups, grouping);
 }
 
 __device__ void check_and_find_owner(const Groups& groups, int shift, uint32_t* owners) {
@@ -209,13 +197,6 @@ int useful_blocks(const Groups& groups) {
   return lesser<int64_t>(ceil_div(greater(groups.rows, groups.count), kWorkOfBlock), kMostBlocks);
 }
 
-int multiprocessors() {
-  int device, count;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
-}
-
 bool suits_atomics(const Reduction& r) {
   return r.any_order && !r.groups.ptr && r.type == Type::kFloat && r.outer == 1 &&
          r.wants_only(Sum<float>::kGives) && r.width <= kMostAtomicColumns &&
@@ -231,9 +212,8 @@ Grouping::Grouping(const Reduction& reduction, uint32_t counter_count, Arena& ar
   ptr = arena.take<uint32_t>(groups.count + size_t{1});
   owners = arena.take<uint32_t>((groups.rows >> kOwnerShift) + 1);
   counters = arena.take<uint32_t>(counter_count);
-  for (uint32_t** array : {keys, keys + 1, rows, rows + 1}) {
-    *array = arena.take<uint32_t>(groups.ptr || is_atomic ? 0 : groups.rows);
-  }
+  sorted = arena.take<uint2>(groups.ptr || is_atomic ? 0 : groups.rows);
+  spare = arena.take<uint2>(groups.ptr || is_atomic ? 0 : groups.rows);
   tallies = arena.take<uint32_t>(groups.ptr ? 0 : (useful_blocks(groups) + 1) * kThreads);
   sums = arena.take<float>(is_atomic ? groups.count * reduction.width : 0);
 }
@@ -245,11 +225,9 @@ void arrange(const Reduction& reduction, const Grouping& grouping, Stream stream
     return launch(ptr_kernel, ceil_div(threads, kThreads), kThreads, stream, groups, grouping);
   }
   // A cooperative launch needs all its blocks to run at once.
-  const int blocks = lesser(useful_blocks(groups), multiprocessors());
-  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
-  together.val.cooperative = blocks > 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), 0, cudaStream_t(stream), &together, 1};
-  check(cudaLaunchKernelEx(&config, index_kernel, reduction, grouping, uint32_t(lesser<int64_t>(int64_t{TUNE("PREFETCH", 0)} << 20, reduction.input.height * reduction.width * 2 * (reduction.type == Type::kFloat ? 2 : 1)))));
+  const int blocks = lesser(useful_blocks(groups), current_device().multiprocessors);
+  launch_as(blocks > 1 ? Start::kTogether : Start::kPlain, index_kernel, blocks, kThreads, stream,
+            reduction, grouping);
 }
 
 void find_owners(const Groups& groups, int shift, uint32_t* owners, Stream stream) {

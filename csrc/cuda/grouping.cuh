@@ -11,7 +11,7 @@ inline constexpr int kOwnerShift = 7;
 // Only the device knows which holds.
 enum class Arrangement : uint32_t {
   kInPlace,  // position p is row p
-  kSorted,   // position p is row order[p], and rows ascend within a group
+  kSorted,   // positions lead to rows through `sorted`, and rows ascend within a group
   kSummed,   // there is no ptr, but each group has its sum and its count
 };
 
@@ -22,16 +22,15 @@ struct Grouping {
   uint32_t* counters;  // zeros, for the reduction's own use
   uint32_t counter_count;
 
-  // For an index. Each pass of the sort goes from one pair of arrays to the other, and the last
-  // into the first pair.
-  uint32_t *keys[2], *rows[2];
+  // For an index.
+  uint2 *sorted, *spare;
   uint32_t* tallies;
   float* sums;  // in place of the sort, if `is_atomic`
   bool is_atomic;
 
   Grouping(const Reduction& reduction, uint32_t counter_count, Arena& arena);
 
-  __device__ const uint32_t* order() const { return rows[0]; }
+  __device__ uint32_t row_at(uint32_t position) const { return sorted[position].y; }
   __device__ uint32_t* counts() const { return ptr; }
 };
 

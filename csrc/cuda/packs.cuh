@@ -10,13 +10,6 @@
 #include "core/reducers.h"
 #include "cuda/launch.cuh"
 
-#ifdef PYG_KNN_TUNE
-#include <cstdlib>
-#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
-#else
-#define TUNE(name, value) (value)
-#endif
-
 namespace pyg_knn {
 
 template <class T, int Size>

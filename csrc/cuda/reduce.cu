@@ -16,29 +16,21 @@ struct Plan {
         schedule(reduction, Size),
         arena(scratch),
         grouping(reduction, schedule.counters(), arena),
-        pieces(arena.take<Partial<Reducer, Size>>(2 * schedule.counters() * schedule.tiles.packs)) {}
+        pieces(arena.take<Partial<Reducer, Size>>(2 * schedule.counters() * schedule.tiles.packs)) {
+  }
 
   void reduce(Stream stream) const {
-#ifdef PDL
-    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{dim3(schedule.blocks * schedule.tiles.count), dim3(schedule.tiles.packs, schedule.lanes), 0, cudaStream_t(stream), &early, 1};
-    return check(cudaLaunchKernelEx(&config, reduce_kernel<T, Reducer, Size>, reduction, grouping, schedule, pieces));
-#endif
-    launch(reduce_kernel<T, Reducer, Size>, int64_t{schedule.blocks} * schedule.tiles.count,
-           dim3(schedule.tiles.packs, schedule.lanes), stream, reduction, grouping, schedule,
-           pieces);
+    launch_as(Start::kEarly, reduce_kernel<T, Reducer, Size>,
+              int64_t{schedule.blocks} * schedule.tiles.count,
+              dim3(schedule.tiles.packs, schedule.lanes), stream, reduction, grouping, schedule,
+              pieces);
   }
 };
 
 template <class Body>
 auto with_plan(const Reduction& reduction, void* scratch, Body body) {
   return with_reducer(reduction, [&](auto stored, auto kind) {
-#ifdef QUICK
-    using T = std::conditional_t<sizeof(stored) == 2, BFloat, float>;
-#else
     using T = decltype(stored);
-#endif
     using Reducer = typename decltype(kind)::template Of<Wide<T>>;
     return with_pack_size<T>(reduction.width, {reduction.input.values}, [&](auto size) {
       return body(Plan<T, Reducer, size>(reduction, scratch));

@@ -1,70 +1,15 @@
 // Reduces groups from a ptr, in an order that the shapes and the ptr alone decide.
 //
-// A block is a tile of columns by some lanes. Most blocks split their lanes into teams, one for each
-// short group. The first blocks take a stretch of positions each, and put all lanes to the pieces
-// of long groups in it. The block that ends a group's last piece merges them all.
+// A block is a tile of columns by some lanes. Most blocks split their lanes into teams, one for
+// each short group. The first blocks take a stretch of positions each, and put all lanes to the
+// pieces of long groups in it. The block that ends a group's last piece merges them all.
 #pragma once
 
 #include "cuda/grouping.cuh"
-
-#ifndef UNROLL
-#define UNROLL 6
-#endif
-#ifndef UNROLL1
-#define UNROLL1 16
-#endif
-#ifndef UNROLLI
-#define UNROLLI 4
-#endif
-#ifndef UNROLL2
-#define UNROLL2 8
-#endif
-#ifndef THREADS
-#define THREADS 128
-#endif
-#ifndef RESIDENT
-#define RESIDENT 8
-#endif
+#include "cuda/schedule.cuh"
+#include "cuda/start.cuh"
 
 namespace pyg_knn {
-
-inline constexpr int kReduceThreads = THREADS;
-
-struct Schedule {
-  Tiles tiles;
-  uint32_t lanes;
-  int team_shift;       // a team has 2^this lanes
-  uint32_t stretches;   // for each outer index
-  uint32_t stretch;     // its length, a multiple of longest()
-  uint32_t long_blocks;  // for each tile
-  uint32_t blocks;       // likewise
-  bool tile_by_tile;
-
-  Schedule(const Reduction& r, int pack_size)
-      : tiles(r.width / pack_size, r.input.source ? TUNE("GTILE", 8) : TUNE("TILE", 32)) {
-    const int rows_of_lane = r.width * 4 < 64 ? TUNE("NROWS", 8) : TUNE("ROWS", 16);
-    const int most_stretches = TUNE("STRETCHES", 1024);
-    const uint32_t most_lanes = kReduceThreads / tiles.packs;
-    team_shift = 0;
-    while (2u << team_shift <= most_lanes &&
-           (int64_t{rows_of_lane} * r.groups.count << (team_shift + 1)) <= r.groups.rows) {
-      ++team_shift;
-    }
-    lanes = most_lanes >> team_shift << team_shift;
-    const int64_t cuts = lesser(ceil_div(most_stretches, r.outer * tiles.count),
-                                int64_t{r.groups.rows} * tiles.packs * pack_size / TUNE("LEAST", 16384) + 1);
-    stretch = round_up(ceil_div(r.groups.rows + 1, cuts), longest());
-    stretches = r.groups.rows > longest() ? ceil_div(r.groups.rows, stretch) : 0;
-    long_blocks = stretches * r.outer;
-    blocks = long_blocks + ceil_div(r.outer * r.groups.count, lanes >> team_shift);
-    tile_by_tile = r.input.source && TUNE("MAJOR", 1);
-  }
-
-  // Of the short groups. So a long one has a position that is a multiple of it.
-  PYG_KNN_INLINE uint32_t longest() const { return 1u << (kOwnerShift + team_shift); }
-
-  uint32_t counters() const { return stretches > 1 ? long_blocks * tiles.count : 0; }
-};
 
 // What one thread holds of a group.
 template <class Reducer, int Size>
@@ -178,7 +123,7 @@ class BlockReduction {
   }
 
   __device__ __forceinline__ State fold_direct(const T* values, Span span, uint32_t lanes) const {
-    constexpr int kUnroll = sizeof(T) * Size > 8 ? (sizeof(State) > 16 ? 4 : UNROLL) : sizeof(T) * Size > 4 ? UNROLL2 : UNROLL1;
+    constexpr int kUnroll = loads_in_flight(sizeof(T) * Size, sizeof(State));
     const int64_t step = lanes * reduction_.width;
     values += span.begin * reduction_.width;
     State state;
@@ -199,7 +144,7 @@ class BlockReduction {
 
   // Each stage of loads is issued in full before the next needs it.
   __device__ __forceinline__ State fold_indirect(const T* values, Span span, uint32_t lanes) const {
-    constexpr int kUnroll = UNROLLI;
+    constexpr int kUnroll = kIndirectLoads;
     const Rows& input = reduction_.input;
     const T* weights = static_cast<const T*>(input.weights);
     const auto each = [](auto body) { unrolled<kUnroll>(body); };
@@ -209,7 +154,7 @@ class BlockReduction {
       uint32_t rows[kUnroll], from[kUnroll];
       each([&](int u) { from[u] = rows[u] = lesser(first + u * lanes, span.end - 1); });
       if (arrangement_ == Arrangement::kSorted) {
-        each([&](int u) { from[u] = rows[u] = grouping_.order()[rows[u]]; });
+        each([&](int u) { from[u] = rows[u] = grouping_.row_at(rows[u]); });
       }
       if (input.source) each([&](int u) { from[u] = guard_(input.source[rows[u]], input.height); });
       Loaded<T, Size> packs[kUnroll];
@@ -228,7 +173,8 @@ class BlockReduction {
   __device__ __forceinline__ void merge_lanes(State& state, uint32_t lane, uint32_t lanes) const {
     __shared__ Pack<char, sizeof(State) * kReduceThreads> storage;
     State* states = reinterpret_cast<State*>(&storage);
-    // A thread stores once, as it drops out, so one barrier a round is enough.
+    // A thread stores once, as it drops out, so one barrier a round is enough. With over two lanes,
+    // the next call's first stores are also clear of this one's last loads.
     for (uint32_t left = lanes; left > 1;) {
       const uint32_t kept = (left + 1) / 2;
       if (lane >= kept && lane < left) states[thread()] = state;
@@ -271,7 +217,7 @@ class BlockReduction {
     Members members{int32_t(span.size()), int32_t(reduction_.groups.rows)};
     if (Reducer::kGives & reduction_.wanted & kArgs && members.count) {
       members.first =
-          arrangement_ == Arrangement::kSorted ? grouping_.order()[span.begin] : span.begin;
+          arrangement_ == Arrangement::kSorted ? grouping_.row_at(span.begin) : span.begin;
     }
     const int64_t offset = (outer * reduction_.groups.count + group) * reduction_.width + column_;
     for_each_output<Reducer, T>(reduction_, [&](auto statistic, auto* output) {
@@ -298,12 +244,10 @@ class BlockReduction {
 };
 
 template <class T, class Reducer, int Size>
-__global__ void __launch_bounds__(kReduceThreads, sizeof(Reducer) > 16 ? 1 : RESIDENT)
+__global__ void __launch_bounds__(kReduceThreads, resident_blocks(sizeof(Wide<T>), sizeof(Reducer)))
     reduce_kernel(Reduction reduction, Grouping grouping, Schedule schedule,
                   Partial<Reducer, Size>* pieces) {
-#ifdef PDL
-  cudaGridDependencySynchronize();
-#endif
+  wait_for_kernel_before();
   uint32_t tile = 0, block = blockIdx.x;
   if (schedule.tiles.count > 1) {
     tile = schedule.tile_by_tile ? block / schedule.blocks : block % schedule.tiles.count;

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kThreads)
     if (line >= lines) break;
     Pack<T, Size> result{};
     for (int c = 0; c < Size && groups[u] != kNoGroup; ++c) {
-      result.at[c] = narrow<T>(S::template apply<Wide<T>>(firsts[u][c], seconds[u][c], owns[u][c], own_rows[u]));
+      result.at[c] = narrow<T>(
+          S::template apply<Wide<T>>(firsts[u][c], seconds[u][c], owns[u][c], own_rows[u]));
     }
     store_pack(static_cast<T*>(spread.output) + line * width + column, result);
   }

@@ -12,7 +12,7 @@ from torch_geometric.nn import aggr as stock
 
 from pyg_knn.ops.broadcast import as_dim
 from pyg_knn.ops.groups import wide
-from pyg_knn.ops.operators import reduce_groups, softmax
+from pyg_knn.ops.operators import FEW_VALUES, reduce_groups, softmax
 from pyg_knn.ops.reduce import MAX, MEAN, MIN, PRODUCT, SUM, VARIANCE, members, named
 
 # Under this variance, PyG's standard deviation is zero.
@@ -40,6 +40,20 @@ def _statistics(x: Tensor, layout: tuple[Any, ...], wanted: int) -> dict[int, Te
     }
 
 
+def _suits_torch(x: Tensor, index: Tensor | None, dim: int) -> bool:
+    """On the CPU its sums repeat as ours do, and a small one's derivative stays out of Python."""
+    return (
+        x.is_cpu
+        and x.requires_grad
+        and not torch.compiler.is_compiling()
+        and x.numel() < FEW_VALUES
+        and x.element_size() > 2
+        and index is not None
+        and index.is_cpu
+        and index.shape == (x.shape[dim],)
+    )
+
+
 class _OnKernels(stock.Aggregation):
     """PyG's aggregations reach their sums, means and extremes through `reduce`."""
 
@@ -53,6 +67,8 @@ class _OnKernels(stock.Aggregation):
         reduce: str = "sum",
     ) -> Tensor:
         wanted, layout = named(reduce), _layout(x, index, ptr, dim_size, dim)
+        if wanted & (SUM | MEAN) and _suits_torch(x, index, dim):
+            return super().reduce(x, index, None, dim_size, dim, reduce)
         if x.is_floating_point():
             return reduce_groups(x, *layout, wanted)[0]
         return _statistics(x, layout, wanted)[wanted]
@@ -194,6 +210,8 @@ class PowerMeanAggregation(_OnKernels, stock.PowerMeanAggregation):
 
 class MultiAggregation(_OnKernels, stock.MultiAggregation):
     """Several aggregations, combined. All but softmax and power mean share one pass."""
+
+    aggrs: Any
 
     def __init__(
         self,

@@ -18,14 +18,14 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 from pyg_knn import gather_coo, knn
 from pyg_knn.nn.aggregation import MultiAggregation, on_kernels, plain_statistic
 from pyg_knn.nn.fusion import (
-    is_edge_list,
     is_fusable,
+    is_worth_fusing,
     linear_dtype,
     needs_no_messages,
     pass_messages,
     shared_origin,
 )
-from pyg_knn.nn.network import is_linear, is_plain, run, steps_of
+from pyg_knn.nn.network import is_plain, run, steps_of
 from pyg_knn.ops.groups import wide
 from pyg_knn.ops.operators import reduce_groups
 from pyg_knn.ops.reduce import MAX, MEAN
@@ -108,12 +108,11 @@ class PointNetConv(pyg.PointNetConv):
     def _fused(
         self, features: tuple[Tensor | None, Tensor | None], points: Pair, edge_index: Adj
     ) -> Tensor | None:
-        first, *rest = steps_of(self.local_nn) or [None]
+        first, *rest = steps_of(self.local_nn) or [self.local_nn]
         if not (
             is_fusable(self, PointNetConv, *features, *points)
             and self.flow == "source_to_target"
-            and is_edge_list(edge_index)
-            and is_linear(first)
+            and is_worth_fusing(edge_index, first)
         ):
             return None
         (x, _), (pos_j, pos_i), axes = features, points, points[0].size(1)
@@ -215,8 +214,8 @@ def _nearest_edges(points: Pair, k: int, batch: Batches) -> Tensor:
 
 
 def _fused_edge_conv(layer: Any, original: type, x: Pair, edge_index: Adj) -> Tensor | None:
-    first, *rest = steps_of(layer.nn) or [None]
-    if not (is_fusable(layer, original, *x) and is_edge_list(edge_index) and is_linear(first)):
+    first, *rest = steps_of(layer.nn) or [layer.nn]
+    if not (is_fusable(layer, original, *x) and is_worth_fusing(edge_index, first)):
         return None
     x_j, x_i = x
     dtype = linear_dtype(torch.promote_types(x_i.dtype, x_j.dtype), first.weight)

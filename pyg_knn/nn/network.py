@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules import module as modules
 
-Step = Callable[[Tensor], Tensor]
+Step = Any  # a module, or a function of one tensor
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _RISING = (nn.ReLU, nn.ReLU6, nn.SELU, nn.Sigmoid, nn.Tanh)

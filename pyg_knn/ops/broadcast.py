@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pyg_knn.ops import checks
-from pyg_knn.ops.groups import along, check_range, resized
+from pyg_knn.ops.groups import aligned, along, check_range, resized
 from pyg_knn.ops.operators import reduce_groups
 from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, COUNT, MEAN, SUM, members
+from pyg_knn.ops.stock import stock_scatter
 
 
 def as_dim(src: Tensor, dim: Any) -> int:
@@ -43,25 +44,21 @@ class Lines:
     def __init__(
         self, shape: list[int], groups: Tensor, is_ptr: bool, dim: int, size: int | None
     ) -> None:
-        name, given = "indptr" if is_ptr else "index", list(groups.shape)
+        name = "indptr" if is_ptr else "index"
         checks.check_index(name, groups.new_empty(0))
         if is_ptr:
-            size = torch.sym_max(given[-1] - 1, 0)
-        wanted = resized(shape, dim, given[-1]) if is_ptr else shape
-        view = [1] * (dim if len(given) == 1 else 0) + given
-        view += [1] * (len(shape) - len(view))
-        if len(view) > len(shape) or any(
-            a != 1 and a != b for a, b in zip(view, wanted, strict=True)
-        ):
-            raise ValueError(f"'{name}' of shape {given} does not suit the shape {shape}")
-        groups = groups.reshape(view).expand(wanted)
+            size = torch.sym_max(groups.size(-1) - 1, 0)
+        wanted = resized(shape, dim, groups.size(-1)) if is_ptr else shape
+        groups = aligned(name, groups, wanted, dim)
         others = [d for d in range(len(shape)) if d != dim]
         shared = [d for d in others if shape[d] == 1 or (shape[d] and groups.stride(d) == 0)]
         own = [d for d in others if d not in shared]
         self.order, self.own_shape = [*own, dim, *shared], [shape[d] for d in own]
         self.is_ptr, self.rows, self.count = is_ptr, shape[dim], math.prod(self.own_shape)
 
-        lines = groups.permute(self.order)[(..., *[0] * len(shared))]
+        lines = groups.permute(self.order)
+        for _ in shared:
+            lines = lines.select(-1, 0)
         self.groups, self.dim, self.size, self.flat_size = lines, dim, size, size
         if not own:
             return
@@ -115,6 +112,10 @@ def statistics(
     if src.is_complex() and wanted in (SUM, MEAN):
         parts = torch.view_as_real(src.resolve_conj())
         return [torch.view_as_complex(statistics(parts, groups, is_ptr, dim, size, wanted)[0])]
+    if src.is_cpu and not is_ptr:
+        result = stock_scatter(src, groups, dim, size, wanted)
+        if result is not None:
+            return [result]
     if groups.dim() == 1 if is_ptr else groups.shape == (src.shape[dim],):
         results = reduce_groups(src, groups, is_ptr, dim, size, wanted)
         return [*results[:-1], along(results[-1], dim, src.dim())] if wanted & COUNT else results

@@ -16,7 +16,7 @@ from pyg_knn.ops.cloud import dense
 TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 TYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
-_SURELY_SMALL = 2**25  # values
+SURELY_SMALL = 2**25  # values
 
 
 def as_values(name: str, values: Tensor) -> Tensor:
@@ -55,6 +55,20 @@ def along(vector: Tensor, dim: int, dims: int) -> Tensor:
     return vector.view(resized([1] * dims, dim, vector.size(0)))
 
 
+def aligned(name: str, groups: Tensor, shape: list[int], dim: int) -> Tensor:
+    """Expands to `shape`. One dimension lies along `dim`, and more start from the first."""
+    given = list(groups.shape)
+    view = [1] * (dim if len(given) == 1 else 0) + given
+    view += [1] * (len(shape) - len(view))
+    if len(view) > len(shape) or any(a != 1 and a != b for a, b in zip(view, shape, strict=True)):
+        raise ValueError(f"'{name}' of shape {given} does not suit the shape {shape}")
+    return groups.reshape(view).expand(shape)
+
+
+def with_zero_row(tensor: Tensor, dim: int) -> Tensor:
+    return torch.cat([tensor, tensor.new_zeros(resized(tensor.shape, dim, 1))], dim)
+
+
 def outer_and_width(shape: list[int], dim: int, rows: int, count: int) -> tuple[int, int]:
     if dim < 0:
         raise IndexError(f"'dim' must not be negative (got {dim})")
@@ -68,7 +82,7 @@ def outer_and_width(shape: list[int], dim: int, rows: int, count: int) -> tuple[
 
 
 def allocate(like: Tensor, shape: list[int], dtype: torch.dtype, size: int) -> Tensor:
-    if size < _SURELY_SMALL:
+    if size < SURELY_SMALL:
         # Each keyword, and a shape as a list, would add to the time of a small call.
         return like.new_empty(*shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
     if size * dtype.itemsize > memory.capacity(like.device):

@@ -33,7 +33,6 @@ _USUAL_KEYS = (
 _UNUSUAL_KEYS = ~reduce(
     or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, key)).raw_repr() for key in _USUAL_KEYS)
 )
-_SCALARS = {int, bool, float, type(None)}
 _keys_of, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
 
@@ -68,8 +67,11 @@ def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kern
     Unlike `torch.library.register_autograd`, that lets a derivative ask the forward pass for more
     than the caller did. The function that is returned skips torch's dispatcher when that has
     nothing to do, since going through it takes as long as a small reduction.
+
+    The schema starts with the values and an index, and has any other tensors at its end.
     """
     operator, direct = define(schema, kernel, fake), _on_backend(kernel)
+    third_tensor = 2 + sum("Tensor" not in str(a.type) for a in operator._schema.arguments)
 
     def redispatch(keys: Any, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -81,14 +83,19 @@ def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kern
         return redispatch(keys, *arguments)
 
     def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling() or _included_keys().raw_repr() & _UNUSUAL_KEYS:
+        first = arguments[0]
+        if (
+            is_dynamo_compiling()
+            or not type(first) is type(arguments[1]) is Tensor
+            or (_keys_of(first).raw_repr() | _included_keys().raw_repr()) & _UNUSUAL_KEYS
+        ):
             return operator(*arguments)
-        requires_grad = False
-        for argument in arguments:
-            if type(argument) not in _SCALARS:
-                if type(argument) is not Tensor or _keys_of(argument).raw_repr() & _UNUSUAL_KEYS:
+        requires_grad = first.requires_grad
+        for other in arguments[third_tensor:]:
+            if other is not None:
+                if type(other) is not Tensor or _keys_of(other).raw_repr() & _UNUSUAL_KEYS:
                     return operator(*arguments)
-                requires_grad |= argument.requires_grad
+                requires_grad |= other.requires_grad
         return apply(direct, *arguments) if _is_recorded(requires_grad) else direct(*arguments)
 
     LIBRARY.impl(operator, with_derivative, "Autograd", with_keyset=True)

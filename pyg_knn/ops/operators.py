@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn.functional import pad
 
-from pyg_knn.ops.groups import along, resized
+from pyg_knn.ops.groups import along, resized, with_zero_row
 from pyg_knn.ops.library import define_differentiable
 from pyg_knn.ops.reduce import (
     ARG_MAX,
@@ -42,6 +43,9 @@ from pyg_knn.ops.spread import (
 )
 
 Gradients = tuple[Tensor | None, ...]
+
+# Below this, a call into Python takes longer than the work.
+FEW_VALUES = 2**17
 
 # What the derivative of a statistic needs from the forward pass.
 _NEEDS = {MEAN: COUNT, VARIANCE: COUNT, TOTAL: PEAK, **ARG_OF}
@@ -74,10 +78,6 @@ class _Rows:
     def spread(self, src: Tensor, rule: int = COPY, operand: Tensor | None = None) -> Tensor:
         return spread(src, *self.layout, self.rows, rule, operand)
 
-    def winners(self, arg: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """An empty group's arg becomes a row that exists, and its value zero."""
-        return arg.clamp(max=self.rows - 1), values.masked_fill(arg == self.rows, 0)
-
     def products_of_others(self, src: Tensor) -> Tensor:
         is_zero = src == 0
         factors, zeros = src.masked_fill(is_zero, 1), src.masked_fill(~is_zero, 0)
@@ -92,30 +92,31 @@ class _Simple(Function):
     """One sum, mean or extreme of rows as they are: the commonest case, in the least time."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        below: Callable[..., list[Tensor]],
-        src: Tensor,
-        groups: Tensor,
-        is_ptr: bool,
-        dim: int,
-        size: int | None,
-        wanted: int,
-    ) -> tuple[Tensor, ...]:
-        result, *kept = below(src, groups, is_ptr, dim, size, _SIMPLE[wanted])
+    def forward(ctx: Any, src: Tensor, done: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        (result, *kept), groups, is_ptr, dim, wanted = done
         ctx.save_for_backward(groups, *kept)
         ctx.set_materialize_grads(False)
         ctx.layout, ctx.wanted = (is_ptr, dim, src.shape[dim]), wanted
+        # torch's own gather then takes less time than our call.
+        ctx.is_small = (
+            type(values := src.numel()) is int
+            and values < FEW_VALUES
+            and not is_ptr
+            and groups.dtype is torch.int64
+            and groups.device == src.device
+        )
         return (result, *kept) if wanted == _SIMPLE[wanted] else (result,)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *_: None) -> Gradients:
-        if gradient is not None:
-            groups, *kept = ctx.saved_tensors
-            if ctx.wanted == MEAN:
-                gradient = _per_row(gradient, kept.pop(), ctx.layout[1])
-            gradient = spread(gradient, groups, *ctx.layout, TO_WINNER if kept else COPY, *kept)
-        return None, gradient, None, None, None, None, None
+        if gradient is None:
+            return None, None
+        (groups, *kept), (is_ptr, dim, rows) = ctx.saved_tensors, ctx.layout
+        if ctx.wanted == MEAN:
+            gradient = _per_row(gradient, kept.pop(), dim)
+        if ctx.is_small and not kept:
+            return gradient.index_select(dim, groups), None
+        return spread(gradient, groups, is_ptr, dim, rows, TO_WINNER if kept else COPY, *kept), None
 
 
 class _Reduce(Function):
@@ -147,6 +148,7 @@ class _Reduce(Function):
             src if needs_src else None, groups, source, weight, *(results[s] for s in ctx.kept)
         )
         ctx.is_ptr, ctx.dim, ctx.shape, ctx.dtype = is_ptr, dim, src.shape, src.dtype
+        ctx.size = size
         return tuple(results[s] for s in ctx.asked)
 
     @staticmethod
@@ -161,8 +163,9 @@ class _Reduce(Function):
         ):
             raise NotImplementedError(f"no derivative of statistics {ctx.asked} of gathered rows")
         dim, height = ctx.dim, ctx.shape[ctx.dim]
-        size = next(iter(given.values())).size(dim)
-        rows = _Rows(groups, ctx.is_ptr, dim, height if source is None else source.size(0), size)
+        rows = _Rows(
+            groups, ctx.is_ptr, dim, height if source is None else source.size(0), ctx.size
+        )
         needs_weight = weight is not None and ctx.needs_input_grad[8]
 
         def to_rows(values: Tensor) -> Tensor:
@@ -192,21 +195,22 @@ class _Reduce(Function):
             for_src = _plus(for_src, rows.spread(given[TOTAL]) * exponentials)
 
         for extreme in [s for s in (MIN, MAX) if s in given]:
-            arg = kept[ARG_OF[extreme]]
-            if for_src is None:
-                for_src = given[extreme].new_zeros(ctx.shape)
-            if needs_weight and for_weight is None:
-                for_weight = torch.zeros_like(weight)
-            if isinstance(rows.rows, int) and rows.rows == 0:
+            arg, values = kept[ARG_OF[extreme]], given[extreme]
+            if source is None:
+                for_src = _plus(for_src, rows.spread(values, TO_WINNER, arg))
                 continue
-            edge, values = rows.winners(arg, given[extreme])
-            row = edge if source is None else source.long().take(edge)
+            # Empty groups go to one more row, which is dropped.
+            row = torch.cat([source.long(), arg.new_full((1,), height)])[arg]
             if needs_weight:
-                terms = rows.winners(arg, values * src.gather(dim, row))[1]
-                for_weight = for_weight.index_add(0, edge.flatten(), terms.flatten())
+                terms = values * with_zero_row(src, dim).gather(dim, row)
+                sums = terms.new_zeros(rows.rows + 1).index_add(0, arg.flatten(), terms.flatten())
+                for_weight = _plus(for_weight, sums[:-1])
             if weight is not None:
-                values = rows.winners(arg, values * weight.take(edge))[1]
-            for_src = for_src.scatter_add_(dim, row, values)
+                values = values * pad(weight, (0, 1))[arg]
+            sums = values.new_zeros(resized(ctx.shape, dim, height + 1)).scatter_add_(
+                dim, row, values
+            )
+            for_src = _plus(for_src, sums.narrow(dim, 0, height))
         return (None, for_src, *[None] * 6, for_weight)[: len(ctx.needs_input_grad)]
 
 
@@ -236,8 +240,7 @@ class _Spread(Function):
         rows = _Rows(groups, ctx.is_ptr, dim, gradient.size(dim), ctx.shape[dim])
         for_src = for_operand = None
         if ctx.rule == TO_WINNER:
-            padding = gradient.new_zeros(resized(ctx.shape, dim, 1))  # for empty groups
-            for_src = torch.cat([gradient, padding], dim).gather(dim, arg)
+            for_src = with_zero_row(gradient, dim).gather(dim, arg)
         elif ctx.needs_input_grad[1]:
             for_src = rows.reduce(gradient)
         if ctx.rule == ADD and ctx.needs_input_grad[7]:
@@ -287,9 +290,13 @@ class _RowProducts(Function):
         return None, for_left, None, for_right, None
 
 
-def _apply_reduce(*arguments: Any) -> list[Tensor]:
-    is_simple = len(arguments) == 7 and arguments[6] in _SIMPLE
-    return [*(_Simple if is_simple else _Reduce).apply(*arguments)]
+def _apply_reduce(below: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
+    src, groups, is_ptr, dim, size, wanted, *others = arguments
+    if others or wanted not in _SIMPLE:
+        return [*_Reduce.apply(below, *arguments)]
+    # The kernels start first, and run while autograd does its bookkeeping.
+    results = below(src, groups, is_ptr, dim, size, _SIMPLE[wanted])
+    return [*_Simple.apply(src, (results, groups, is_ptr, dim, wanted))]
 
 
 reduce_groups = define_differentiable(

@@ -94,7 +94,7 @@ def reduce_kernel(
         input_rows,
         wanted,
         not torch.are_deterministic_algorithms_enabled(),
-        groups.new_empty,
+        backend.allocator,
         backend.stream(),
     )
     shape[dim], outputs, addresses = size, [], []

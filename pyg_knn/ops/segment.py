@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyg_knn.ops import checks
 from pyg_knn.ops.broadcast import Lines, last_dim, size_of_out, statistics
-from pyg_knn.ops.groups import resized
+from pyg_knn.ops.groups import resized, with_zero_row
 from pyg_knn.ops.operators import spread
 from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, MAX, MEAN, MIN, SUM, named
 from pyg_knn.ops.scatter import scatter, scatter_max, scatter_mean, scatter_min, scatter_sum
@@ -155,6 +155,6 @@ def _gather(src: Tensor, groups: Tensor, is_ptr: bool, dim: int, rows: int | Non
     if not lines.own_shape:
         return spread(src, lines.groups, is_ptr, dim, rows, COPY)
     if is_ptr:
-        src = torch.cat([src, src.new_zeros(resized(src.shape, dim, 1))], dim)
+        src = with_zero_row(src, dim)
     flat = spread(lines.flatten(src), lines.groups, is_ptr, 0, lines.count * rows, COPY)
     return lines.restore(flat, rows)

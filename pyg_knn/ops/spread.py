@@ -50,7 +50,7 @@ def _run(
         first.data_ptr(),
         address(second),
         output.data_ptr(),
-        groups.new_empty,
+        backend.allocator,
         backend.stream(),
     ):
         explain_fault(groups, is_ptr, rows, count, source, height)
