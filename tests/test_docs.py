@@ -32,6 +32,8 @@ def test_docstrings(name):
         "docs/periodic.md",
         "docs/sampling.md",
         "docs/transforms.md",
+        "docs/scatter.md",
+        "docs/nn.md",
     ],
 )
 def test_pages(page):

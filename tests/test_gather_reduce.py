@@ -25,6 +25,10 @@ def test_values_and_gradients(kernel_device, width, reduce):
         messages = wide[0][edges[0]] * (wide[1][:, None] if has_weights else 1)
         expected, upstream = reduced(messages, edges[1], 0, 301, reduce), torch.randn(301, width)
         assert_near(found.detach(), expected.detach())
+        with torch.no_grad():
+            assert_near(
+                gather_reduce(leaves[0], edges, reduce, *leaves[1:], dim_size=301), expected
+            )
         gradients = torch.autograd.grad(found, leaves, upstream.to(kernel_device))
         for pair in zip(gradients, torch.autograd.grad(expected, wide, upstream), strict=True):
             assert_near(*pair)

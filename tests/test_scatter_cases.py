@@ -207,6 +207,7 @@ def test_one_bad_index_is_found_and_out_is_kept(width, bad, place):
         "segment_csr(x, tensor([0, 4]))",
         "gather_coo(x, tensor([3]))",
         "gather_reduce(x, tensor([[2**32], [0]]))",
+        "gather_reduce(x, tensor([[0, 2**32], [1, 0]]), 'max')",
     ],
 )
 def test_bad_contents_fail_a_device_side_assert(call):

@@ -95,6 +95,8 @@ PYG_KNN_INLINE constexpr uint32_t mask_of(Statistics... statistics) {
   return ((1u << statistics) | ...);
 }
 
+inline constexpr uint32_t kArgs = mask_of(kArgMin, kArgMax);
+
 // No size but `groups.rows` is zero.
 struct Reduction {
   Type type;

@@ -16,7 +16,7 @@ __device__ inline void sync_grid() {
   gridDim.x == 1 ? __syncthreads() : cooperative_groups::this_grid().sync();
 }
 
-// Sorts pairs of a key `x` and a row `y`. Each block takes a run of them, and each of its threads
+// Sorts pairs of a key `x` and a label `y`. Each block takes a run of them, and each of its threads
 // looks after one digit.
 class GridSort {
  public:
@@ -34,8 +34,8 @@ class GridSort {
             uint32_t(lesser<uint64_t>(share * (blockIdx.x + 1), size))};
   }
 
-  // In the first pass, an item's row is its position.
-  __device__ void pass(int number, const uint2* items, uint2* sorted) const {
+  // The first pass gives each item its entry of `labels`, capped to 32 bits, or else its position.
+  __device__ void pass(int number, const uint2* items, const int64_t* labels, uint2* sorted) const {
     __shared__ Shared shared;
     const Digits digits{number * kBits};
     // Each tile is loaded while the one before is ranked.
@@ -47,21 +47,26 @@ class GridSort {
       for (int k = 0; k < kItems; ++k) {
         coming[k] = place_in(tile, k) < run_.end ? items[place_in(tile, k)] : uint2{~0u, 0};
       }
+      if (number > 0) return;
+      for (int k = 0; k < kItems; ++k) {
+        const uint32_t i = place_in(tile, k);
+        coming[k].y = labels && i < run_.end ? lesser<uint64_t>(labels[i], ~0u) : i;
+      }
     };
     load_tile(run_.begin);
     uint32_t next = first_place(shared, items, digits);
     for (uint32_t tile = run_.begin; tile < run_.end; tile += kTile) {
-      uint32_t keys[kItems], rows[kItems];
+      uint32_t keys[kItems], own_labels[kItems];
       for (int k = 0; k < kItems; ++k) {
         keys[k] = coming[k].x;
-        rows[k] = number ? coming[k].y : place_in(tile, k);
+        own_labels[k] = coming[k].y;
       }
       load_tile(tile + kTile);
       int ranks[kItems], start[1];
       __syncthreads();
       Rank(shared.rank).RankKeys(keys, ranks, digits, start);
       __syncthreads();
-      for (int k = 0; k < kItems; ++k) shared.items[ranks[k]] = {keys[k], rows[k]};
+      for (int k = 0; k < kItems; ++k) shared.items[ranks[k]] = {keys[k], own_labels[k]};
       shared.counts[threadIdx.x] = start[0];
       shared.offsets[threadIdx.x] = next - start[0];
       __syncthreads();

@@ -105,12 +105,15 @@ __device__ uint32_t write_ptr(Keys keys, const Groups& groups, const Grouping& g
   return found;
 }
 
-__device__ void sort_rows(const uint2* items, const Groups& groups, const Grouping& grouping) {
+__device__ void sort_rows(const uint2* items, const Reduction& reduction,
+                          const Grouping& grouping) {
+  const Groups& groups = reduction.groups;
+  const int64_t* labels = grouping.sorts_sources ? reduction.input.source : nullptr;
   const GridSort sort(groups.rows, grouping.tallies);
   const int passes = ceil_div(32 - __clz(groups.count - 1), GridSort::kBits);
   for (int pass = 0; pass < passes; ++pass) {
     uint2* sorted = (passes - pass) % 2 ? grouping.sorted : grouping.spare;
-    sort.pass(pass, items, sorted);
+    sort.pass(pass, items, labels, sorted);
     items = sorted;
   }
 }
@@ -163,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   if (is_sorted) return;
   if (grouping.is_atomic) return add_atomically(reduction, grouping.sums, grouping.counts());
-  sort_rows(index, groups, grouping);
+  sort_rows(index, reduction, grouping);
   write_ptr({grouping.sorted, 0}, groups, grouping);
 }
 
@@ -206,7 +209,10 @@ bool suits_atomics(const Reduction& r) {
 }  // namespace
 
 Grouping::Grouping(const Reduction& reduction, uint32_t counter_count, Arena& arena)
-    : counter_count(counter_count), is_atomic(suits_atomics(reduction)) {
+    : counter_count(counter_count),
+      is_atomic(suits_atomics(reduction)),
+      sorts_sources(reduction.input.source && !reduction.input.weights &&
+                    !(reduction.wanted & kArgs)) {
   const Groups& groups = reduction.groups;
   arrangement = arena.take<Arrangement>(1);
   ptr = arena.take<uint32_t>(groups.count + size_t{1});

@@ -27,10 +27,11 @@ struct Grouping {
   uint32_t* tallies;
   float* sums;  // in place of the sort, if `is_atomic`
   bool is_atomic;
+  bool sorts_sources;  // in place of the rows, where nothing else is needed of a row
 
   Grouping(const Reduction& reduction, uint32_t counter_count, Arena& arena);
 
-  __device__ uint32_t row_at(uint32_t position) const { return sorted[position].y; }
+  __device__ uint32_t label_at(uint32_t position) const { return sorted[position].y; }
   __device__ uint32_t* counts() const { return ptr; }
 };
 

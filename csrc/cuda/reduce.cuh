@@ -153,10 +153,15 @@ class BlockReduction {
     for (uint32_t first = span.begin; first < span.end; first += kUnroll * lanes) {
       uint32_t rows[kUnroll], from[kUnroll];
       each([&](int u) { from[u] = rows[u] = lesser(first + u * lanes, span.end - 1); });
-      if (arrangement_ == Arrangement::kSorted) {
-        each([&](int u) { from[u] = rows[u] = grouping_.row_at(rows[u]); });
+      const bool is_sorted = arrangement_ == Arrangement::kSorted;
+      if (is_sorted) each([&](int u) { from[u] = grouping_.label_at(rows[u]); });
+      if (is_sorted && grouping_.sorts_sources) {
+        each([&](int u) { from[u] = guard_(from[u], input.height); });
+      } else {
+        each([&](int u) { rows[u] = from[u]; });
+        if (input.source)
+          each([&](int u) { from[u] = guard_(input.source[rows[u]], input.height); });
       }
-      if (input.source) each([&](int u) { from[u] = guard_(input.source[rows[u]], input.height); });
       Loaded<T, Size> packs[kUnroll];
       each([&](int u) { packs[u].load(values, uint64_t{from[u]} * uint32_t(reduction_.width)); });
       Wide<T> factors[kUnroll];
@@ -217,7 +222,7 @@ class BlockReduction {
     Members members{int32_t(span.size()), int32_t(reduction_.groups.rows)};
     if (Reducer::kGives & reduction_.wanted & kArgs && members.count) {
       members.first =
-          arrangement_ == Arrangement::kSorted ? grouping_.row_at(span.begin) : span.begin;
+          arrangement_ == Arrangement::kSorted ? grouping_.label_at(span.begin) : span.begin;
     }
     const int64_t offset = (outer * reduction_.groups.count + group) * reduction_.width + column_;
     for_each_output<Reducer, T>(reduction_, [&](auto statistic, auto* output) {
@@ -231,8 +236,6 @@ class BlockReduction {
     int64_t* counts = reduction_.output<kCount, T>();
     if (counts && outer == 0 && column_ == 0) counts[group] = members.count;
   }
-
-  static constexpr uint32_t kArgs = mask_of(kArgMin, kArgMax);
 
   const Reduction& reduction_;
   const Grouping& grouping_;

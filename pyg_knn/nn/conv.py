@@ -134,7 +134,8 @@ class PointNetConv(pyg.PointNetConv):
             nodes = min(pos_j.size(0), pos_i.size(0))
             edge_index = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=nodes)[0]
         source, target = edge_index.unbind()
-        for_x, for_pos = first.weight[:, : first.weight.size(1) - axes], first.weight[:, -axes:]
+        for_x, for_pos = first.weight.split([first.weight.size(1) - axes, axes], 1)
+        x = _cast(x, for_x.dtype)
 
         if needs_no_messages(self, rest, source.size(0)):
             # Neighbours are often far closer to each other than to any origin, and in float32 the
@@ -148,7 +149,7 @@ class PointNetConv(pyg.PointNetConv):
         if x is None:
             messages = first(offsets)
         else:
-            messages = gather_coo(linear(x.to(first.weight.dtype), for_x, first.bias), source)
+            messages = gather_coo(linear(x, for_x, first.bias), source)
             messages.addmm_(offsets.to(dtype), for_pos.to(dtype).T)
         return self.aggregate(run(rest, messages), target, dim_size=pos_i.size(0))
 
