@@ -18,11 +18,13 @@ sanitize() {
     "$PYTHON" -m pytest -q -m "cuda and not slow" -k "$2" "${@:3}"
 }
 
+# Numerical derivatives would take minutes, and reach no kernel that the rest do not.
 memcheck() {
   for family in $FAMILIES; do
-    sanitize memcheck "" tests/test_"$family".py tests/test_"$family"_case[s].py
+    sanitize memcheck "not derivatives" tests/test_"$family".py \
+      tests/test_"$family"_{case,gradient}[s].py
   done
-  sanitize memcheck "" tests/test_batch.py
+  sanitize memcheck "test_batch or bipartite" tests/test_batch.py tests/test_conv.py
 }
 
 # It is slow, so it gets the tests that between them reach every kind of kernel.

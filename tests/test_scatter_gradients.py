@@ -23,7 +23,7 @@ COMPOSITES = ["softmax", "log_softmax", "logsumexp", "std"]
 
 @pytest.mark.parametrize("index", INDICES)
 @pytest.mark.parametrize("name", REDUCTIONS + COMPOSITES)
-def test_scatter(device, name, index):
+def test_derivatives_of_scatters(device, name, index):
     def function(src, out=None):
         others = {"dim_size": 5} if out is None else {"out": out.exp().clone()}
         result = getattr(pyg_knn, f"scatter_{name}")(src, INDICES[index], 1, **others)
@@ -35,7 +35,7 @@ def test_scatter(device, name, index):
 
 
 @pytest.mark.parametrize("ptr", [[1, 1, 4, 5], [[0, 2, 2, 6], [1, 4, 5, 5]]])
-def test_segments_and_gathers(device, ptr):
+def test_derivatives_of_segments_and_gathers(device, ptr):
     ptr = torch.tensor(ptr)
     lead = ptr.shape[:-1]
     for reduce in REDUCTIONS:
@@ -44,7 +44,7 @@ def test_segments_and_gathers(device, ptr):
     check(partial(pyg_knn.gather_coo, index=ptr), (*lead, 7, 2), device=device)
 
 
-def test_products_with_zeros(device):
+def test_derivatives_of_products_with_zeros(device):
     rows = [0, 2, 3, 0, 0, 5, 0, 0, 0, 7, 4, 0]
     src = torch.tensor(rows, dtype=torch.float64, device=device, requires_grad=True)
     function = partial(segment_csr, indptr=[0, 3, 6, 10, 11, 12], reduce="mul")
