@@ -132,54 +132,49 @@ class MulAggregation(_Basic, stock.MulAggregation):
         return self.reduce(x, index, ptr, dim_size, dim, "mul")
 
 
-class VarAggregation(_Basic, stock.VarAggregation):
+class _Dispersion(_Basic):
+    """One that follows from the variance."""
+
+    needs = MEAN | VARIANCE
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> Tensor:
+        layout = _layout(x, index, ptr, dim_size, dim)
+        return self.result(_statistics(x, layout, self.needs), _has_semi_grad(self))
+
+    def result(self, found: dict[int, Tensor], semi_grad: bool) -> Tensor:
+        mean, variance = found[MEAN], found[VARIANCE]
+        if semi_grad:
+            # Of the mean square less the squared mean, only the latter has a gradient.
+            square = mean.to(wide(mean.dtype)).square()
+            variance = variance.detach() - (square - square.detach())
+        return self.from_variance(variance).to(mean.dtype)
+
+    def from_variance(self, variance: Tensor) -> Tensor:
+        return variance
+
+
+def _has_semi_grad(aggregation: _Basic) -> bool:
+    """PyG's standard deviation keeps the option in its variance."""
+    return getattr(getattr(aggregation, "var_aggr", aggregation), "semi_grad", False)
+
+
+class VarAggregation(_Dispersion, stock.VarAggregation):
     """The variance of each group, which stays accurate when the mean is far from zero."""
 
-    needs = MEAN | VARIANCE
 
-    def forward(
-        self,
-        x: Tensor,
-        index: Tensor | None = None,
-        ptr: Tensor | None = None,
-        dim_size: int | None = None,
-        dim: int = -2,
-    ) -> Tensor:
-        layout = _layout(x, index, ptr, dim_size, dim)
-        return self.result(_statistics(x, layout, self.needs), self.semi_grad)
-
-    def result(self, found: dict[int, Tensor], semi_grad: bool) -> Tensor:
-        return _variance(found, semi_grad).to(found[MEAN].dtype)
-
-
-class StdAggregation(_Basic, stock.StdAggregation):
+class StdAggregation(_Dispersion, stock.StdAggregation):
     """The standard deviation of each group, or 0 where the variance is at most 1e-5."""
 
-    needs = MEAN | VARIANCE
-
-    def forward(
-        self,
-        x: Tensor,
-        index: Tensor | None = None,
-        ptr: Tensor | None = None,
-        dim_size: int | None = None,
-        dim: int = -2,
-    ) -> Tensor:
-        layout = _layout(x, index, ptr, dim_size, dim)
-        return self.result(_statistics(x, layout, self.needs), self.var_aggr.semi_grad)
-
-    def result(self, found: dict[int, Tensor], semi_grad: bool) -> Tensor:
-        deviation = _variance(found, semi_grad).clamp(min=_LEAST_VARIANCE).sqrt()
-        is_negligible = deviation <= math.sqrt(_LEAST_VARIANCE)
-        return deviation.masked_fill(is_negligible, 0).to(found[MEAN].dtype)
-
-
-def _variance(found: dict[int, Tensor], semi_grad: bool) -> Tensor:
-    if not semi_grad:
-        return found[VARIANCE]
-    # Of the mean square less the squared mean, only the latter has a gradient.
-    square = found[MEAN].to(wide(found[MEAN].dtype)).square()
-    return found[VARIANCE].detach() - (square - square.detach())
+    def from_variance(self, variance: Tensor) -> Tensor:
+        deviation = variance.clamp(min=_LEAST_VARIANCE).sqrt()
+        return deviation.masked_fill(deviation <= math.sqrt(_LEAST_VARIANCE), 0)
 
 
 class SoftmaxAggregation(_OnKernels, stock.SoftmaxAggregation):
@@ -221,6 +216,9 @@ class MultiAggregation(_OnKernels, stock.MultiAggregation):
         mode_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(aggrs, aggrs_kwargs, mode, mode_kwargs)
+        self._move_parts_to_kernels()
+
+    def _move_parts_to_kernels(self) -> None:
         self.aggrs = torch.nn.ModuleList(map(on_kernels, self.aggrs))
         self.fused_aggr = None
 
@@ -241,7 +239,7 @@ class MultiAggregation(_OnKernels, stock.MultiAggregation):
         def has_semi_grad(aggr: _Basic) -> bool:
             if index is not None and x.dim() == 2:  # PyG then takes the variance's word for all
                 return any(getattr(other, "semi_grad", False) for other in basic)
-            return getattr(getattr(aggr, "var_aggr", aggr), "semi_grad", False)
+            return _has_semi_grad(aggr)
 
         return self.combine(
             [
@@ -278,7 +276,7 @@ def on_kernels(aggregation: Any) -> Any:
     ours.__class__ = _OURS[type(aggregation)]
     if isinstance(ours, MultiAggregation):
         ours._modules = dict(ours._modules)
-        ours.aggrs, ours.fused_aggr = torch.nn.ModuleList(map(on_kernels, ours.aggrs)), None
+        ours._move_parts_to_kernels()
     return ours
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pyg_knn.ops import checks
-from pyg_knn.ops.groups import aligned, along, check_range, resized
+from pyg_knn.ops.groups import aligned, along, check_range, group_count, resized
 from pyg_knn.ops.operators import reduce_groups
 from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, COUNT, MEAN, SUM, members
-from pyg_knn.ops.stock import stock_scatter
+from pyg_knn.ops.stock import may_suit_stock, stock_scatter
 
 
 def as_dim(src: Tensor, dim: Any) -> int:
@@ -54,7 +54,7 @@ class Lines:
         shared = [d for d in others if shape[d] == 1 or (shape[d] and groups.stride(d) == 0)]
         own = [d for d in others if d not in shared]
         self.order, self.own_shape = [*own, dim, *shared], [shape[d] for d in own]
-        self.is_ptr, self.rows, self.count = is_ptr, shape[dim], math.prod(self.own_shape)
+        self.rows, self.count = shape[dim], math.prod(self.own_shape)
 
         lines = groups.permute(self.order)
         for _ in shared:
@@ -75,6 +75,7 @@ class Lines:
             # An entry out of range must not slip into another line.
             flat = flat.masked_fill(lines.clamp(0, limit - 1) != lines, -1)
         self.groups, self.dim, self.size = flat.flatten(), 0, size
+        self.length = wanted[dim] if is_ptr else size  # a line's groups, with a ptr's extra one
         self.flat_size = self.count * size
         if is_ptr:
             self.groups = torch.cat([self.groups, flat.new_full((1,), self.count * self.rows)])
@@ -97,12 +98,10 @@ class Lines:
         if not self.own_shape:
             return flat
         assert self.size is not None
-        length = self.groups.size(0) // max(self.count, 1) if self.is_ptr else self.size
         if statistic & (ARG_MIN | ARG_MAX):
-            line = torch.arange(flat.size(0), device=flat.device) // max(length, 1)
+            line = torch.arange(flat.size(0), device=flat.device) // max(self.length, 1)
             flat = (flat - along(line, 0, flat.dim()) * self.rows).clamp(max=self.rows)
-        length = max(length, self.size) if self.count == 0 else length
-        return self.restore(flat, length).narrow(dim, 0, self.size).contiguous()
+        return self.restore(flat, self.length).narrow(dim, 0, self.size).contiguous()
 
 
 def statistics(
@@ -112,7 +111,8 @@ def statistics(
     if src.is_complex() and wanted in (SUM, MEAN):
         parts = torch.view_as_real(src.resolve_conj())
         return [torch.view_as_complex(statistics(parts, groups, is_ptr, dim, size, wanted)[0])]
-    if src.is_cpu and not is_ptr:
+    if src.is_cpu and not is_ptr and may_suit_stock(src, groups, dim, wanted):
+        size = group_count(groups) if size is None else size
         result = stock_scatter(src, groups, dim, size, wanted)
         if result is not None:
             return [result]
