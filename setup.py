@@ -79,8 +79,11 @@ def architecture_flags(nvcc: str) -> list[str]:
         if match is None:
             raise SystemExit(f"TORCH_CUDA_ARCH_LIST has '{arch}'; write it like '8.0 9.0+PTX'")
         number = match[1] + match[2]
-        code = f"[sm_{number},compute_{number}]" if match[3] else f"sm_{number}"
-        flags.append(f"-gencode=arch=compute_{number},code={code}")
+        # Hopper's fastest matrix instructions are in a target of its own, which no later GPU runs.
+        own = "90a" if number == "90" else number
+        flags.append(f"-gencode=arch=compute_{own},code=sm_{own}")
+        if match[3]:
+            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
     return flags
 
 

@@ -21,11 +21,11 @@ DOCS = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 
 def chosen_cases(kind: str, options: argparse.Namespace) -> list[str]:
-    most = 10**7 if options.device.type == "cuda" else 10**6
     is_whole = not options.cases or kind in options.cases
 
     def is_quick(case: workloads.Case) -> bool:
-        return type(case) is not workloads.Case or (case.dim <= 4 and case.size <= most)
+        most = 10**6 if case.dim <= 4 else 10**4
+        return kind != "knn" or options.device.type == "cuda" or case.size <= most
 
     return [
         f"{kind}/{name}"
@@ -35,7 +35,8 @@ def chosen_cases(kind: str, options: argparse.Namespace) -> list[str]:
 
 
 def installed_peers(family: Family, case: workloads.Case, device: torch.device) -> dict[str, Entry]:
-    peers = {peer.__name__: peer for peer in family.peers[device.type] if find_spec(peer.__name__)}
+    named = {peer.__name__.lstrip("_"): peer for peer in family.peers[device.type]}
+    peers = {name: peer for name, peer in named.items() if find_spec(name)}
     if device.type == "cpu":
         # A peer's thread pool can be limited only once it is loaded.
         case = dataclasses.replace(case, examples=1, size=4, k=1, r=0)

@@ -1,6 +1,6 @@
 """The families of cases, under the names that benchmarks/workloads.py gives them."""
 
-from . import fps, knn, layer, radius, scatter, tiny
+from . import fps, knn, layer, pairwise, radius, scatter, tiny, topk
 
 FAMILIES = {
     "knn": knn.FAMILY,
@@ -8,6 +8,9 @@ FAMILIES = {
     "tiny": tiny.FAMILY,
     "periodic": radius.PERIODIC_FAMILY,
     "fps": fps.FAMILY,
+    "topk": topk.FAMILY,
+    "cdist": pairwise.CDIST_FAMILY,
+    "pdist": pairwise.PDIST_FAMILY,
     "scatter": scatter.FAMILY,
     "softmax": scatter.SOFTMAX_FAMILY,
     "gather_reduce": scatter.GATHER_FAMILY,

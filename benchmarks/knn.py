@@ -31,7 +31,9 @@ def check(points: Tensor, case: Case) -> Callable[[Tensor], float]:
         index = neighbours.to(points.device)[example, query].long()
         offsets = points[example[:, None], index] - points[example, query, None]
         found = offsets.square().sum(2).sort().values
-        as_near = torch.isclose(found, expected, rtol=2e-6, atol=0).all(1)
+        as_near = torch.isclose(
+            found, expected, rtol=2e-6 * max(1, case.dim / 64) ** 0.5, atol=0
+        ).all(1)
         distinct = (index.sort().values.diff() > 0).all(1)
         return float((as_near & distinct).double().mean())
 
@@ -73,9 +75,11 @@ def transform(points: Tensor, case: Case) -> Contender:
     return Contender(lambda: knn_graph(batch), lambda data: _local(points, data.edge_index[0]))
 
 
-def pykdtree(points: Tensor, case: Case) -> Contender:
+def pykdtree(points: Tensor, case: Case) -> Contender | None:
     from pykdtree.kdtree import KDTree
 
+    if case.dim > 127:
+        return None
     return _each_example(points.numpy(), lambda cloud: KDTree(cloud).query(cloud, case.k)[1])
 
 
@@ -95,6 +99,16 @@ def faiss(points: Tensor, case: Case) -> Contender | None:
     if too_many_pairs(points):
         return None
     return _each_example(points.numpy(), lambda cloud: faiss.knn(cloud, cloud, case.k)[1])
+
+
+def _torch(points: Tensor, case: Case) -> Contender | None:
+    if case.dim <= 4 or too_many_pairs(points):
+        return None
+    blocks = points.split(max(1, 2**28 // (len(points) * case.size)), dim=1)
+    return Contender(
+        lambda: [torch.cdist(block, points).topk(case.k, largest=False)[1] for block in blocks],
+        lambda tables: torch.cat(tables, 1),
+    )
 
 
 def pyg_lib(points: Tensor, case: Case) -> Contender | None:
@@ -148,6 +162,9 @@ def jztree(points: Tensor, case: Case) -> Contender | None:
 
 FAMILY = Family(
     {"knn_graph": function, "knn_table": table, "KNNGraph": transform},
-    {"cpu": [pykdtree, scipy, faiss, pyg_lib], "cuda": [pykeops, flashlib, jztree, pyg_lib]},
+    {
+        "cpu": [pykdtree, scipy, faiss, _torch, pyg_lib],
+        "cuda": [pykeops, flashlib, jztree, _torch, pyg_lib],
+    },
     check,
 )

@@ -40,6 +40,10 @@ def draw_points(case: Case, seed: int, device: torch.device) -> Tensor:
     return torch.from_numpy(workloads.points(case, seed)).to(device)
 
 
+def draw_normal(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device)
+
+
 @dataclass
 class Family:
     ours: dict[str, Entry]  # the lead is that of the first

@@ -1,4 +1,4 @@
-"""Exact, fast graphs, sampling and reductions for PyTorch Geometric, on CUDA and the CPU."""
+"""Exact, fast graphs, sampling, selection and reductions for PyG, on CUDA and the CPU."""
 
 from importlib import import_module
 from types import ModuleType
@@ -14,6 +14,7 @@ from pyg_knn.ops.composite import (
 from pyg_knn.ops.fps import fps
 from pyg_knn.ops.gather_reduce import gather_reduce
 from pyg_knn.ops.knn import knn, knn_graph, knn_table, nearest
+from pyg_knn.ops.pairwise import cdist, pdist
 from pyg_knn.ops.periodic import edge_vectors, periodic_knn_graph, periodic_radius_graph
 from pyg_knn.ops.radius import radius, radius_graph, radius_table
 from pyg_knn.ops.scatter import (
@@ -41,11 +42,13 @@ from pyg_knn.ops.segment import (
     segment_sum_coo,
     segment_sum_csr,
 )
+from pyg_knn.ops.topk import segment_topk, topk
 from pyg_knn.ops.voxel import grid_cluster, voxel_grid
 
 __version__ = "0.1.0"
 __all__ = [
     "batch_to_ptr",
+    "cdist",
     "edge_vectors",
     "fps",
     "gather_coo",
@@ -56,6 +59,7 @@ __all__ = [
     "knn_graph",
     "knn_table",
     "nearest",
+    "pdist",
     "periodic_knn_graph",
     "periodic_radius_graph",
     "ptr_to_batch",
@@ -85,6 +89,8 @@ __all__ = [
     "segment_min_csr",
     "segment_sum_coo",
     "segment_sum_csr",
+    "segment_topk",
+    "topk",
     "voxel_grid",
 ]
 

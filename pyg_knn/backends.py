@@ -21,7 +21,7 @@ class Backend:
 
     def __init__(self, kernels: ModuleType) -> None:
         self.kernels = kernels
-        self.allocator: tuple[Callable[..., Any], ...] = ()  # of scratch, for the reductions
+        self.allocator: tuple[Callable[..., Any], ...] = ()  # of scratch that the bindings hold
 
     def stream(self) -> int:
         return 0

@@ -5,7 +5,7 @@ set -euo pipefail
 shopt -s nullglob
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python}
-FAMILIES=${FAMILIES:-radius periodic fps knn scatter gather_reduce}
+FAMILIES=${FAMILIES:-radius periodic fps knn knn_screen knn_minkowski topk pairwise scatter gather_reduce}
 
 tests() {
   "$PYTHON" -m pytest -q -m cuda
@@ -32,7 +32,9 @@ racecheck() {
   for family in $FAMILIES; do
     sanitize racecheck "hard_clouds or cosine or long_rows or ase_agrees \
       or list_size and (-33] or -129] or -513]) or dimension and (-4- or -9-) \
-      or degrees or each_depth or composites and dtype0 or values_and_gradients" \
+      or degrees or each_depth or composites and dtype0 or values_and_gradients \
+      or hard_features and (gauss or equal) or slab_count and (-65] or -257]) \
+      or exact_orders and gauss and -1] or hard_rows and specials or test_cdist and (-2- or -3-)" \
       "tests/test_$family.py"
   done
 }

@@ -7,7 +7,6 @@ from pyg_knn import backends
 from pyg_knn.ops import search
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
-TRAVERSALS = {"scan": False, "tree": True}
 
 
 def pytest_collection_modifyitems(items):
@@ -23,13 +22,21 @@ def use_kernels(kernels, monkeypatch):
     return "cpu"
 
 
-def all_paths():
-    for name, tree in TRAVERSALS.items():
+def all_paths(traversals):
+    for name in traversals:
+        tree, screen = name == "tree", name == "screen"
         for instruction_set in backends.instruction_sets():
-            yield pytest.param((instruction_set, (tree, True)), id=f"{instruction_set}-{name}")
+            path = (instruction_set, (tree, True, screen))
+            yield pytest.param(path, id=f"{instruction_set}-{name}")
         for team, shared in {"lanes": True, "warps": False}.items():
-            path = ("cuda", (tree, shared))
+            path = ("cuda", (tree, shared, screen))
             yield pytest.param(path, id=f"cuda-{name}-{team}", marks=pytest.mark.cuda)
+
+
+def use_path(request, monkeypatch):
+    kernels, path = request.param
+    monkeypatch.setattr(search, "forced_path", path)
+    return use_kernels(kernels, monkeypatch)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -38,12 +45,21 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=all_paths())
+@pytest.fixture(params=all_paths(["scan", "tree"]))
 def path_device(request, monkeypatch):
-    """Each device, with each of its paths forced in turn."""
-    kernels, path = request.param
-    monkeypatch.setattr(search, "forced_path", path)
-    return use_kernels(kernels, monkeypatch)
+    """Each device, with each of its traversals forced in turn."""
+    return use_path(request, monkeypatch)
+
+
+@pytest.fixture(params=all_paths(["scan", "tree", "screen"]))
+def knn_device(request, monkeypatch):
+    """The same with the screen, which only kNN has."""
+    return use_path(request, monkeypatch)
+
+
+@pytest.fixture(params=all_paths(["screen"]))
+def screen_device(request, monkeypatch):
+    return use_path(request, monkeypatch)
 
 
 @pytest.fixture(params=[*backends.instruction_sets(), pytest.param("cuda", marks=pytest.mark.cuda)])

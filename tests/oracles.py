@@ -1,5 +1,6 @@
 """Brute-force answers that share no code with the package, and clouds that are hard on it."""
 
+import functools
 import itertools
 import math
 
@@ -27,11 +28,21 @@ def squared_distances(x, y):
     return total
 
 
-def brute_knn(x, y, k, batch_x=None, batch_y=None, loop=None):
+def minkowski_sums(x, y, p):
+    """`[len(y), len(x)]`, for the orders whose rounding is defined."""
+    if p == 2:
+        return squared_distances(x, y)
+    sizes = (np.abs(x[None, :, c] - y[:, None, c]) for c in range(x.shape[1]))
+    if p == 0:
+        return sum((size > 0).astype(x.dtype) for size in sizes)
+    return functools.reduce({1: np.add, math.inf: np.maximum}[p], sizes)
+
+
+def brute_knn(x, y, k, batch_x=None, batch_y=None, loop=None, p=2):
     """`[query, point]` edges. Unless `loop` is None, `y` is `x` and these are a graph's."""
     x, y = (points.cpu().numpy() for points in (x, y))
     with np.errstate(all="ignore"):
-        distance = squared_distances(x, y)
+        distance = minkowski_sums(x, y, p)
     allowed = np.isfinite(y).all(1)[:, None] & np.isfinite(x).all(1)
     if batch_x is not None:
         allowed &= batch_y.cpu().numpy()[:, None] == batch_x.cpu().numpy()
@@ -44,8 +55,8 @@ def brute_knn(x, y, k, batch_x=None, batch_y=None, loop=None):
     return torch.from_numpy(np.stack([kept.nonzero()[0], index[kept]]))
 
 
-def brute_graph(x, k, batch=None, loop=False):
-    return brute_knn(x, x, k, batch, batch, loop).flip(0)
+def brute_graph(x, k, batch=None, loop=False, p=2):
+    return brute_knn(x, x, k, batch, batch, loop, p).flip(0)
 
 
 def brute_radius(x, y, r, batch_x=None, batch_y=None, cap=None, keep="first", skip_self=False):

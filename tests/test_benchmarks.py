@@ -28,6 +28,22 @@ def test_the_benchmark_tells_right_answers_from_wrong_ones(device, monkeypatch, 
     assert 0.4 < share_right(spoil(answer)) < 0.95
 
 
+@pytest.mark.parametrize("kind", ["topk", "cdist", "pdist"])
+def test_so_it_does_for_selection_and_distances(device, monkeypatch, kind):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    from benchmarks import families, workloads
+
+    family = families.FAMILIES[kind]
+    for case in workloads.CASES[kind].values():
+        case = dataclasses.replace(case, examples=5, size=50, k=4)
+        values = family.draw(case, 0, torch.device(device))
+        share_right = family.check(values, case)
+        for entry in family.ours.values():
+            contender = entry(values, case)
+            answer = contender.answer(contender.run())
+            assert share_right(answer) == 1 and share_right(answer.flip(-1)) < 0.1
+
+
 @pytest.mark.filterwarnings("ignore:.*(torch-scatter|beta)")
 @pytest.mark.parametrize("kind", ["scatter", "softmax", "gather_reduce", "layer"])
 def test_so_it_does_for_reductions_and_layers(device, monkeypatch, kind):

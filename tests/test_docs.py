@@ -33,6 +33,7 @@ def test_docstrings(name):
         "docs/sampling.md",
         "docs/transforms.md",
         "docs/scatter.md",
+        "docs/selection.md",
         "docs/nn.md",
     ],
 )

@@ -21,17 +21,17 @@ def hard_case(shape):
 
 
 @pytest.mark.parametrize("shape", CLOUDS)
-def test_hard_clouds(path_device, shape):
+def test_hard_clouds(knn_device, shape):
     x, expected = hard_case(shape)
-    assert knn_graph(x.to(path_device), 10).cpu().equal(expected)
+    assert knn_graph(x.to(knn_device), 10).cpu().equal(expected)
 
 
 @pytest.mark.parametrize("k", [1, 8, 9, 16, 17, 24, 25, 32, 33, 48, 49, 64, 65, 129, 256, 257, 599])
-def test_every_list_size(path_device, k):
+def test_every_list_size(knn_device, k):
     x, _ = hard_case("lattice")
     loop = k % 2 == 0
     expected = all_neighbours(loop)[:, :k].flatten()
-    assert knn_graph(x[:600].to(path_device), k, loop=loop)[0].cpu().equal(expected)
+    assert knn_graph(x[:600].to(knn_device), k, loop=loop)[0].cpu().equal(expected)
 
 
 @cache
@@ -41,19 +41,19 @@ def all_neighbours(loop):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("dim", [1, 2, 3, 4, 5, 8, 9, 16, 17, 70])
-def test_every_dimension(path_device, dim, dtype):
+def test_every_dimension(knn_device, dim, dtype):
     x, y = torch.randn(200, dim, dtype=dtype), torch.randn(70, dim, dtype=dtype)
     expected = brute_knn(x, y, 200)[1].view(70, -1)
     for k in (5, 30, 60, 100):
-        index, distance = knn_table(x.to(path_device), y.to(path_device), k)
+        index, distance = knn_table(x.to(knn_device), y.to(knn_device), k)
         assert index.cpu().equal(expected[:, :k])
         torch.testing.assert_close(distance.cpu(), (x[expected[:, :k]] - y[:, None]).norm(dim=-1))
 
 
-def test_examples_that_end_inside_a_warp(path_device):
+def test_examples_that_end_inside_a_warp(knn_device):
     batch = batch_of([300, 5, 290, 1, 0, 260, 7])
     x = torch.randn(len(batch), 3)
-    edges = knn_graph(x.to(path_device), 6, batch.to(path_device))
+    edges = knn_graph(x.to(knn_device), 6, batch.to(knn_device))
     assert edges.cpu().equal(brute_graph(x, 6, batch))
 
 
@@ -81,9 +81,9 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_ragged_batches(path_device, seed):
+def test_random_ragged_batches(knn_device, seed):
     tensors, k, loop, edges, graph = random_case(seed)
-    x, y, batch_x, batch_y = (tensor.to(path_device) for tensor in tensors)
+    x, y, batch_x, batch_y = (tensor.to(knn_device) for tensor in tensors)
     assert knn(x, y, k, batch_x, batch_y.int()).cpu().equal(edges)
     assert knn_graph(x, k, batch_x, loop).cpu().equal(graph)
 
@@ -99,12 +99,12 @@ def test_random_ragged_batches(path_device, seed):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("dim", [2, 3, 8, 40])
-def test_cosine(path_device, dim, dtype):
+def test_cosine(knn_device, dim, dtype):
     x = torch.randn(300, dim, dtype=dtype) * 10 ** (torch.rand(300, 1) * 40 - 20)
     x[::17] = 0
     truth = cosine_distances(x, x)
     for k in (7, 200):
-        moved = x.to(path_device)
+        moved = x.to(knn_device)
         index, distance = (table.cpu() for table in knn_table(moved, moved, k, cosine=True))
         close = {"rtol": 0, "atol": 1e-6 if dtype == torch.float32 else 1e-14}
         torch.testing.assert_close(distance.double(), truth.sort().values[:, :k], **close)
@@ -113,8 +113,8 @@ def test_cosine(path_device, dim, dtype):
         assert (index[::17] == torch.arange(k)).all()
 
 
-def test_cosine_resolves_small_angles(path_device):
-    angle = torch.tensor([3e-6, 1e-6, 2e-6], device=path_device)
+def test_cosine_resolves_small_angles(knn_device):
+    angle = torch.tensor([3e-6, 1e-6, 2e-6], device=knn_device)
     x = torch.stack([angle.cos(), angle.sin()], 1)
     assert knn(x, x.new_tensor([[1, 0]]), 3, cosine=True)[1].tolist() == [1, 2, 0]
 

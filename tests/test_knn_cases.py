@@ -9,15 +9,15 @@ NAN, INF = torch.nan, torch.inf
 
 
 @pytest.fixture
-def line(path_device):
-    return lambda *at, dtype=torch.float32: torch.tensor(at, dtype=dtype, device=path_device)[
+def line(knn_device):
+    return lambda *at, dtype=torch.float32: torch.tensor(at, dtype=dtype, device=knn_device)[
         :, None
     ]
 
 
 @pytest.fixture
-def tensor(path_device):
-    return lambda values: torch.tensor(values, device=path_device)
+def tensor(knn_device):
+    return lambda values: torch.tensor(values, device=knn_device)
 
 
 def test_edge_order(line):
@@ -64,9 +64,9 @@ def test_unsorted_and_sparse_batch(line, tensor):
     assert edges.tolist() == [[2, 3, 0, 1], [0, 1, 2, 3]]
 
 
-def test_empty_results(line, path_device):
-    none = torch.empty(0, 3, device=path_device)
-    some = torch.ones(2, 3, device=path_device)
+def test_empty_results(line, knn_device):
+    none = torch.empty(0, 3, device=knn_device)
+    some = torch.ones(2, 3, device=knn_device)
     assert knn_graph(none, 1).shape == (2, 0)
     assert knn_graph(none, 1, none[:, 0].long()).shape == (2, 0)
     assert knn_graph(none, 1, ptr=[0]).shape == (2, 0)
@@ -79,8 +79,8 @@ def test_empty_results(line, path_device):
     assert nearest(none, some).shape == (0,)
 
 
-def test_points_without_coordinates_are_all_equal(path_device):
-    assert knn_graph(torch.empty(3, 0, device=path_device), 1)[0].tolist() == [1, 0, 0]
+def test_points_without_coordinates_are_all_equal(knn_device):
+    assert knn_graph(torch.empty(3, 0, device=knn_device), 1)[0].tolist() == [1, 0, 0]
 
 
 def test_k_past_the_size(line):
@@ -160,7 +160,10 @@ def test_nearest(line, tensor):
         ({"x": torch.zeros(4, 2, 2)}, ValueError, r"'x'.*\[4, 2, 2\]"),
         ({"x": torch.zeros(4, dtype=torch.complex64)}, TypeError, "'x'.*complex64"),
         ({"flow": "up"}, ValueError, "'flow'.*up"),
-        ({"p": 1}, ValueError, "'p'.*1"),
+        ({"p": -1}, ValueError, "'p'.*-1"),
+        ({"p": float("nan")}, ValueError, "'p'.*nan"),
+        ({"p": "2"}, TypeError, "'p'.*2"),
+        ({"p": 1, "cosine": True}, ValueError, "'p'.*cosine.*1"),
         ({"batch": torch.tensor([0, 0, 1])}, ValueError, "'batch' has 3.*4"),
         ({"batch": torch.zeros(4)}, TypeError, "'batch'.*float32"),
         ({"batch": torch.zeros(4, 1).long()}, ValueError, r"'batch'.*\[4, 1\]"),
@@ -178,16 +181,16 @@ def test_nearest(line, tensor):
         ({"ptr": []}, ValueError, "'ptr'.*start"),
     ],
 )
-def test_bad_graph_arguments(path_device, arguments, error, message):
+def test_bad_graph_arguments(knn_device, arguments, error, message):
     arguments = {"x": torch.rand(4, 2), "k": 1} | arguments
-    moved = {name: v.to(path_device) if torch.is_tensor(v) else v for name, v in arguments.items()}
+    moved = {name: v.to(knn_device) if torch.is_tensor(v) else v for name, v in arguments.items()}
     with pytest.raises(error, match=message):
         knn_graph(**moved)
 
 
 @pytest.mark.parametrize("search", [knn, knn_table])
-def test_bad_pairs(path_device, tensor, search):
-    x = torch.rand(4, 2, device=path_device)
+def test_bad_pairs(knn_device, tensor, search):
+    x = torch.rand(4, 2, device=knn_device)
     with pytest.raises(ValueError, match="'x' has 2 coordinates, but 'y' has 3"):
         search(x, x.new_ones(4, 3), 1)
     with pytest.raises(ValueError, match="'k'"):

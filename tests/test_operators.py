@@ -22,25 +22,27 @@ from pyg_knn.ops.reduce import (
 )
 from pyg_knn.ops.spread import ADD
 
+METRICS = [{"cosine": True}, *({"p": p} for p in (2, 0.5, 1, 3, torch.inf))]
 
-@pytest.mark.parametrize("cosine", [False, True])
-def test_table_derivatives(device, cosine):
+
+@pytest.mark.parametrize("metric", METRICS, ids=str)
+def test_table_derivatives(device, metric):
     x = torch.randn(7, 3, dtype=torch.float64, device=device, requires_grad=True)
     y = torch.randn(4, 3, dtype=torch.float64, device=device, requires_grad=True)
 
     def distances(x, y):
-        index, distance = knn_table(x, y, 3, cosine=cosine, ptr_x=[0, 2, 7], ptr_y=[0, 1, 4])
+        index, distance = knn_table(x, y, 3, ptr_x=[0, 2, 7], ptr_y=[0, 1, 4], **metric)
         return distance[index >= 0]
 
     assert torch.autograd.gradcheck(distances, (x, y))
     assert torch.autograd.gradgradcheck(distances, (x, y), nondet_tol=1e-12)
 
 
-@pytest.mark.parametrize("cosine", [False, True])
-def test_derivatives_stay_finite(device, cosine):
+@pytest.mark.parametrize("metric", [{}, {"cosine": True}, {"p": 1.5}], ids=str)
+def test_derivatives_stay_finite(device, metric):
     rows = [[0.0, 0], [1, 2], [1, 2], [3, 1], [torch.nan, 0], [torch.inf, 1]]
     x = torch.tensor(rows, device=device, requires_grad=True)
-    distance = knn_table(x, x, 8, cosine=cosine)[1]
+    distance = knn_table(x, x, 8, **metric)[1]
     (first,) = torch.autograd.grad(distance, x, torch.ones_like(distance), create_graph=True)
     (second,) = torch.autograd.grad(first.square().sum(), x)
     for gradient in (first, second):
@@ -88,6 +90,17 @@ def operator_samples(device):
         "spread": (y[:2], ptr, True, 0, None, ADD, x),
         "softmax": (x, ptr, True, 0, None, 0.0),
         "row_products": (x, batch_y, y, batch_y),
+        "topk": (x, 2, 0, True, True),
+        "segment_topk": (x.detach()[:, 0].requires_grad_(), 3, False, batch_x, None),
+        "distances": (x, 3.0, y),
+        "pull": (
+            x,
+            2.0,
+            [True, True],
+            y,
+            torch.randn(12, 5, device=device),
+            torch.cdist(x, y).detach(),
+        ),
     }
 
 
@@ -160,6 +173,19 @@ class Reductions(torch.nn.Module):
         )
 
 
+class Selections(torch.nn.Module):
+    def forward(self, x, batch):
+        return (
+            pyg_knn.topk(pyg_knn.cdist(x, x[:6] * 2), 3, largest=False)[0],
+            pyg_knn.segment_topk(x[:, 0], 7, batch)[0].sum() + pyg_knn.pdist(x, 1),
+            pyg_knn.topk(x, 2, 0, flat_indices=True).indices,
+            pyg_knn.topk(x, 2, 0, payload=batch[:, None])[1],
+            *pyg_knn.segment_topk(x[:, 1], 2, ptr=pyg_knn.batch_to_ptr(batch, 2)),
+            pyg_knn.cdist(x[None], x.expand(2, -1, -1), torch.inf),
+            knn_table(x, x, 3, p=1)[1],
+        )
+
+
 class Layers(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -174,7 +200,7 @@ class Layers(torch.nn.Module):
         return self.sage(hidden, edges), nn.global_max_pool(hidden, batch, 2)
 
 
-MODELS = pytest.mark.parametrize("model", [Neighbours, Geometry, Reductions, Layers])
+MODELS = pytest.mark.parametrize("model", [Neighbours, Geometry, Reductions, Selections, Layers])
 
 
 def sample(size, device):

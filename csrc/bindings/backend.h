@@ -44,16 +44,17 @@ inline void bind_knn(py::module_& module) {
       Unlocked());
   module.def("choose_knn_path", [](const SearchFields& search, uint64_t pairs, uint32_t largest) {
     const Path path = choose_knn_path(to_search(search), pairs, largest);
-    return PathFields{path.tree, path.shared};
+    return PathFields{path.tree, path.shared, path.screen};
   });
-  module.def("knn_scratch_bytes", [](const SearchFields& search, PathFields path) {
-    return knn_scratch_bytes(to_search(search), to_path(path));
-  });
+  module.def("knn_scratch_bytes",
+             [](const SearchFields& search, PathFields path, uint32_t largest) {
+               return knn_scratch_bytes(to_search(search), to_path(path), largest);
+             });
   module.def(
       "knn",
-      [](const SearchFields& search, PathFields path, const OutputFields& output, Address scratch,
-         Address stream) {
-        knn(to_search(search), to_path(path), to_output(output), at(scratch), at(stream));
+      [](const SearchFields& search, PathFields path, uint32_t largest, const OutputFields& output,
+         Address scratch, Address stream) {
+        knn(to_search(search), to_path(path), largest, to_output(output), at(scratch), at(stream));
       },
       Unlocked());
 }
@@ -148,6 +149,13 @@ class Scratch {
   Address address_ = 0;
 };
 
+template <class Job>
+auto run_with_scratch(const Job& job, const py::tuple& allocator, Address stream) {
+  const Scratch scratch(scratch_bytes(job), allocator, stream);
+  py::gil_scoped_release unlocked;
+  return run(job, scratch.get(), at(stream));
+}
+
 struct BegunReduction {
   Reduction reduction;
   Scratch scratch;
@@ -186,9 +194,7 @@ inline void bind_reductions(py::module_& module) {
                spread.first = at(first);
                spread.second = at(second);
                spread.output = at(output);
-               const Scratch scratch(scratch_bytes(spread), allocator, stream);
-               py::gil_scoped_release unlocked;
-               return run(spread, scratch.get(), at(stream));
+               return run_with_scratch(spread, allocator, stream);
              });
   module.def(
       "row_products",
@@ -200,12 +206,36 @@ inline void bind_reductions(py::module_& module) {
       Unlocked());
 }
 
+inline void bind_selection(py::module_& module) {
+  module.def("select", [](const SelectionFields& selection, Address best, Address indices,
+                          const py::tuple& allocator, Address stream) {
+    return int(run_with_scratch(to_selection(selection, best, indices), allocator, stream));
+  });
+}
+
+inline void bind_pairs(py::module_& module) {
+  module.def(
+      "distances",
+      [](const PairsFields& pairs, Address output, Address stream) {
+        run(Distances{to_pairs(pairs), at(output)}, at(stream));
+      },
+      Unlocked());
+  module.def(
+      "pull", [](const PairsFields& pairs, Address gradients, Address distances, bool one_gradient,
+                 Address output, const py::tuple& allocator, Address stream) {
+        const Pull pull{to_pairs(pairs), at(gradients), at(distances), one_gradient, at(output)};
+        run_with_scratch(pull, allocator, stream);
+      });
+}
+
 inline void bind_backend(py::module_& module) {
   module.attr("MAILBOX_BYTES") = kMailboxBytes;
   bind_knn(module);
   bind_radius(module);
   bind_fps(module);
   bind_reductions(module);
+  bind_selection(module);
+  bind_pairs(module);
 }
 
 }  // namespace pyg_knn

@@ -23,17 +23,21 @@ inline Cloud to_cloud(const CloudFields& fields) {
   return {at(points), at<uint32_t>(ids), at<int64_t>(batch), at<int64_t>(ptr), size, ptr_size};
 }
 
-using SearchFields = std::tuple<CloudFields, CloudFields, int, bool, bool, int, uint32_t, Address>;
+using SearchFields =
+    std::tuple<CloudFields, CloudFields, int, bool, bool, int, uint32_t, Address, double>;
 
 inline Search to_search(const SearchFields& fields) {
-  const auto [x, y, dim, is_double, cosine, self, k, radii] = fields;
-  return {to_cloud(x), to_cloud(y), dim, is_double,        cosine,
-          x == y,      Self(self),  k,   at<double>(radii)};
+  const auto [x, y, dim, is_double, cosine, self, k, radii, p] = fields;
+  return {to_cloud(x), to_cloud(y), dim, is_double,         cosine,
+          x == y,      Self(self),  k,   at<double>(radii), p};
 }
 
-using PathFields = std::pair<bool, bool>;
+using PathFields = std::tuple<bool, bool, bool>;
 
-inline Path to_path(PathFields fields) { return {fields.first, fields.second}; }
+inline Path to_path(PathFields fields) {
+  const auto [tree, shared, screen] = fields;
+  return {tree, shared, screen};
+}
 
 using OutputFields = std::tuple<Address, Address, Address, Address, Address>;
 
@@ -101,6 +105,25 @@ Job to_job(const LayoutFields& layout, const RowsFields& input) {
   Groups groups{nullptr, nullptr, rows, count};
   (is_ptr ? groups.ptr : groups.index) = at<int64_t>(array);
   return {Type(type), outer, width, groups, to_rows(input)};
+}
+
+// The Selection's fields up to its outputs.
+using SelectionFields =
+    std::tuple<Address, Address, int64_t, uint32_t, uint32_t, int, int, bool, bool>;
+
+inline Selection to_selection(const SelectionFields& fields, Address best, Address indices) {
+  const auto [values, ptr, rows, length, k, bytes, fraction_bits, is_unsigned, largest] = fields;
+  return {
+      at(values), at<int64_t>(ptr),    rows, length, k, bytes, fraction_bits, is_unsigned, largest,
+      at(best),   at<int64_t>(indices)};
+}
+
+using PairsFields =
+    std::tuple<Address, Address, int64_t, uint32_t, uint32_t, int, bool, double, int>;
+
+inline Pairs to_pairs(const PairsFields& fields) {
+  const auto [own, other, batches, own_rows, other_rows, dim, is_double, p, layout] = fields;
+  return {at(own), at(other), batches, own_rows, other_rows, dim, is_double, p, Layout(layout)};
 }
 
 }  // namespace pyg_knn

@@ -5,8 +5,10 @@
 #include <optional>
 
 #include "core/fps.h"
+#include "core/pairs.h"
 #include "core/radius.h"
 #include "core/reduction.h"
+#include "core/selection.h"
 
 namespace pyg_knn {
 
@@ -15,8 +17,9 @@ using Stream = void*;
 
 // The ways to run a search. All give the same result.
 struct Path {
-  bool tree;    // walk a tree, or else scan every point
-  bool shared;  // on CUDA, 32 queries share a warp's traversal, or else each has a warp
+  bool tree;            // walk a tree, or else scan every point
+  bool shared;          // on CUDA, 32 queries share a warp's traversal, or else each has a warp
+  bool screen = false;  // for kNN, core/screen.h serves the queries that it can
 };
 
 // Of a Search, a Tiling or a Sampling. On CUDA, the survey reaches the host through `mailbox`:
@@ -37,10 +40,11 @@ void unit_vectors(const void* vectors, void* units, int64_t count, int dim, bool
 // The path that should be faster, given the survey's figures or upper bounds on them.
 Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t largest);
 
-size_t knn_scratch_bytes(const Search& search, Path path);
+size_t knn_scratch_bytes(const Search& search, Path path, uint32_t largest);
 
 // Needs k > 0 and a regular input.
-void knn(const Search& search, Path path, const Output& output, void* scratch, Stream stream);
+void knn(const Search& search, Path path, uint32_t largest, const Output& output, void* scratch,
+         Stream stream);
 
 // A radius search on a regular input, with k > 0. It keeps its index from the count to the write.
 class RadiusSearch {
@@ -93,5 +97,12 @@ void begin(const Reduction& reduction, void* scratch, Stream stream);
 bool run(const Reduction& reduction, void* scratch, Stream stream);
 bool run(const Spread& spread, void* scratch, Stream stream);
 bool run(const RowProducts& products, Stream stream);
+
+// Nor do these. On CUDA, a bad ptr fails an assert.
+size_t scratch_bytes(const Selection& selection);
+size_t scratch_bytes(const Pull& pull);
+Selected run(const Selection& selection, void* scratch, Stream stream);
+void run(const Distances& distances, Stream stream);
+void run(const Pull& pull, void* scratch, Stream stream);
 
 }  // namespace pyg_knn

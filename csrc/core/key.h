@@ -8,8 +8,19 @@ namespace pyg_knn {
 
 inline constexpr uint32_t kNoIndex = 0xffffffff;
 
+// For the unsigned ranks of core/selection.h, which stand in for the distance.
 template <class T>
-struct Key;
+struct Key {
+  using Word = std::conditional_t<sizeof(T) == 4, uint64_t, unsigned __int128>;
+  Word bits;
+
+  Key() = default;
+  PYG_KNN_INLINE explicit Key(Word word) : bits(word) {}
+  PYG_KNN_INLINE Key(T rank, uint32_t index) : bits(Word{rank} << 32 | index) {}
+  PYG_KNN_INLINE T distance() const { return T(bits >> 32); }
+  PYG_KNN_INLINE uint32_t index() const { return uint32_t(bits); }
+  PYG_KNN_INLINE bool operator<(Key other) const { return bits < other.bits; }
+};
 
 template <>
 struct Key<float> {
@@ -65,7 +76,7 @@ PYG_KNN_INLINE Key<T> no_key() {
   if constexpr (std::is_same_v<T, ByIndex>) {
     return {kNoIndex};
   } else {
-    return {kInfinity<T>, kNoIndex};
+    return {std::is_integral_v<T> ? kLargest<T> : kInfinity<T>, kNoIndex};
   }
 }
 
@@ -92,6 +103,21 @@ PYG_KNN_INLINE void order(Key<ByIndex>& low, Key<ByIndex>& high) {
   const uint32_t a = low.index(), b = high.index();
   low = {lesser(a, b)};
   high = {greater(a, b)};
+}
+
+// A value from `low` to `high` that exactly `wanted` values do not pass, or if ties forbid that,
+// the least that more do not. `any(open)` lets searches that run side by side end together.
+PYG_KNN_EITHER_SIDE
+template <class Unsigned, class Count, class Any>
+PYG_KNN_INLINE Unsigned bisect(Unsigned low, Unsigned high, uint32_t wanted, Count count_up_to,
+                               Any any) {
+  while (any(low < high)) {
+    const Unsigned middle = low + (high - low) / 2;
+    const uint32_t count = count_up_to(middle);
+    high = count >= wanted ? middle : high;
+    low = count > wanted ? low : middle + (count < wanted);
+  }
+  return high;
 }
 
 }  // namespace pyg_knn

@@ -1,4 +1,4 @@
-// The one distance formula: from zero, sum = fma(difference, difference, sum) over the coordinates
+// The Euclidean formula: from zero, sum = fma(difference, difference, sum) over the coordinates
 // in order. Padding with zero coordinates changes nothing. A box's bound runs the same formula on
 // gaps that are no larger than any difference; rounding is monotone, so it needs no epsilon.
 //
@@ -49,12 +49,6 @@ PYG_KNN_INLINE V cosine_sum(V sum, V query_first) {
 template <class V>
 PYG_KNN_INLINE V cosine_bound(V sum, V query_first) {
   return lesser(cosine_sum(sum, query_first), V{} + 2);
-}
-
-// The distance that users see.
-template <class T>
-PYG_KNN_INLINE T true_distance(T sum, bool cosine) {
-  return cosine ? sum / 2 : std::sqrt(sum);
 }
 
 // Dividing by the largest coordinate first avoids overflow, and gives parallel vectors the same

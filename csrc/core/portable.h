@@ -9,14 +9,19 @@
 
 #ifdef __CUDACC__
 #define PYG_KNN_INLINE __host__ __device__ __forceinline__
+// For a template whose callback may be for the host alone, or for the device.
+#define PYG_KNN_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define PYG_KNN_INLINE inline __attribute__((always_inline))
+#define PYG_KNN_EITHER_SIDE
 #endif
 
 namespace pyg_knn {
 
 template <class T>
 inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
+inline constexpr T kLargest = std::numeric_limits<T>::max();
 template <class T>
 inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 

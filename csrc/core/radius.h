@@ -68,7 +68,7 @@ struct Centre {
   // A periodic table gets sums, to be ranked; a plain one gets true distances.
   template <class T>
   static PYG_KNN_INLINE T distance(const RadiusOutput& output, T sum) {
-    return output.shifts ? sum : true_distance(sum, false);
+    return output.shifts ? sum : std::sqrt(sum);
   }
 
   // kNoIndex pads a table.

@@ -1,6 +1,7 @@
 // A search and where its answer goes, alike for both devices.
 #pragma once
 
+#include "core/minkowski.h"
 #include "core/survey.h"
 
 namespace pyg_knn {
@@ -18,6 +19,14 @@ struct Search {
   Self self;
   uint32_t k;           // counts the query itself under Self::kFirst
   const double* radii;  // of a radius search, one for each row; or null
+  double p = 2;         // the Minkowski order; only kNN without cosine has any other
+
+  // The distance that users see.
+  template <class T>
+  PYG_KNN_INLINE T true_distance(T sum) const {
+    if (p == 2) return cosine ? sum / 2 : std::sqrt(sum);
+    return AnyOrder{p}.with<T>([&](auto metric) { return metric.root(sum); });
+  }
 
   // How many of `points` a query gets, if all are finite.
   PYG_KNN_INLINE uint32_t row_length(Span points) const {
@@ -82,7 +91,7 @@ struct Output {
     const bool is_self = rank == 0 && search.self == Self::kFirst && key.index() != kNoIndex;
     neighbours[slot] = int32_t(is_self ? row.query : key.index());
     if (centres) centres[slot] = row.query;
-    if (distances) static_cast<T*>(distances)[slot] = true_distance(key.distance(), search.cosine);
+    if (distances) static_cast<T*>(distances)[slot] = search.true_distance(key.distance());
   }
 };
 

@@ -60,7 +60,7 @@ void share_leaves(int64_t count, int threads, Collector& spare, Body body) {
     return;
   }
   const auto worker = [&](Tasks& tasks) {
-    Collector own;
+    Collector own{};
     tasks.each([&](int64_t i) { body(i, own); });
   };
   run_workers(count, threads, worker, lesser(kLeavesPerTask, count / (4 * threads) + 1));

@@ -1,6 +1,7 @@
-// The kNN search on the CPU.
+// The kNN search on the CPU. In many dimensions a tree is still the fastest where the points lie
+// near a surface of few, so a trial of it decides between that and the screen.
 #include "cpu/examples.h"
-#include "cpu/nearest_lists.h"
+#include "cpu/screen.h"
 #include "cpu/walk.h"
 
 namespace pyg_knn {
@@ -13,45 +14,80 @@ class Searcher {
 
  public:
   Searcher(const Search& search, Path path, const Output& output)
-      : search_(search), path_(path), output_(output), x_(search.dim), y_(search.dim) {}
+      : search_(search),
+        path_(path),
+        output_(output),
+        x_(search.dim),
+        y_(search.dim),
+        screen_(search, output) {}
 
   void run(const Example& example, int threads) {
-    x_.build(search_.x, example.points, path_.tree, threads);
-    if (!search_.same) y_.build(search_.y, example.queries, path_.tree, threads);
-    for (uint32_t query : queries().non_finite_ids()) pad(output_.row(search_, query), 0);
-    leaves_.clear();
-    Tree<T, D>::list_leaves(queries().root(), leaves_);
-
-    share_leaves(leaves_.size(), threads, lists_,
-                 [&](int64_t i, NearestLists<T>& lists) { search_leaf(*leaves_[i], lists); });
+    is_built_ = is_screened_ = false;
+    if constexpr (D == 0) {
+      is_screened_ = wants_screen(example, threads);
+      if (is_screened_ && screen_.run(example, threads)) return;
+    }
+    build(example, threads);
+    for (uint32_t query : queries().non_finite_ids()) {
+      NearestLists<T>::pad(search_, output_, output_.row(search_, query), 0);
+    }
+    share_leaves(leaves_.size(), threads, lists_, [&](int64_t i, NearestLists<T>& lists) {
+      const Node& leaf = *leaves_[i];
+      const uint32_t* ids = queries().ids(leaf);
+      const uint32_t chosen =
+          is_screened_ ? screen_.unserved(ids, leaf.size) : first_bits(leaf.size);
+      lists.write(search_, output_, chosen, ids, search_leaf(leaf, chosen, lists));
+    });
   }
 
  private:
   const Tree<T, D>& queries() const { return search_.same ? x_ : y_; }
 
-  void pad(Row row, uint32_t first) const {
-    for (uint32_t rank = first; rank < row.length; ++rank) {
-      output_.write(search_, row, rank, no_key<T>());
-    }
+  void build(const Example& example, int threads) {
+    if (std::exchange(is_built_, true)) return;
+    x_.build(search_.x, example.points, path_.tree, threads);
+    if (!search_.same) y_.build(search_.y, example.queries, path_.tree, threads);
+    leaves_.clear();
+    Tree<T, D>::list_leaves(queries().root(), leaves_);
   }
 
-  void search_leaf(const Node& leaf, NearestLists<T>& lists) const {
+  // Returns the length of the lists.
+  uint32_t search_leaf(const Node& leaf, uint32_t chosen, NearestLists<T>& lists) const {
     const uint32_t length = search_.row_length({0, x_.root().size});
-    if (length > 0) {
-      lists.reset(leaf.size, length - (search_.self == Self::kFirst), length);
-      Walk(search_, x_, queries(), leaf, lists).run(first_bits(leaf.size));
-      lists.merge_all(leaf.size);
+    if (length == 0 || chosen == 0) return 0;
+    lists.reset(leaf.size, length - (search_.self == Self::kFirst), length);
+    std::conditional_t<D == 0, AnyOrder, OnlyEuclid>{search_.p}.template with<T>(
+        [&](auto metric) { Walk(search_, x_, queries(), leaf, lists, metric).run(chosen); });
+    lists.merge_all(leaf.size);
+    return length;
+  }
+
+  bool wants_screen(const Example& example, int threads) {
+    const uint32_t size = example.points.size();
+    if (!path_.screen || size < witnesses(search_)) return false;
+    if (!path_.tree) return true;
+    if (size <= 2 * kLeaf) return false;
+    // Examples of one batch and of like sizes are taken to be alike.
+    if (size / 2 < tried_size_ && tried_size_ / 2 < size) return screen_won_;
+    tried_size_ = size;
+    screen_won_ = walk_costs_more(example, threads, Screen<T>::cost(search_, size));
+    if (screen_won_) x_ = Tree<T, D>(search_.dim), y_ = Tree<T, D>(search_.dim), is_built_ = false;
+    return screen_won_;
+  }
+
+  bool walk_costs_more(const Example& example, int threads, double of_query) {
+    constexpr int64_t kLeavesPerTrial = 32, kMostTrials = 16;
+    build(example, threads);
+    const size_t trials = lesser(ceil_div(leaves_.size(), kLeavesPerTrial), kMostTrials);
+    const double of_leaf = 1.2 * (search_.dim * sizeof(T) + 40);
+    double lead = 0;
+    // No later trial could make up for a lead that large.
+    for (size_t i = 0; i < trials && lead < (trials - i) * kLeaf * of_query; ++i) {
+      const Node& leaf = *leaves_[leaves_.size() * (2 * i + 1) / (2 * trials)];
+      if (search_leaf(leaf, first_bits(leaf.size), lists_)) lead += lists_.leaves_met() * of_leaf;
+      lead -= leaf.size * of_query;
     }
-    // Local copies, or every store to the output would force them to be read again.
-    const Search search = search_;
-    const Output output = output_;
-    for (uint32_t i = 0; i < leaf.size; ++i) {
-      const Row row = output.row(search, queries().ids(leaf)[i]);
-      for (uint32_t rank = 0; rank < length; ++rank) {
-        output.write(search, row, rank, lists.key(i, length - 1 - rank));
-      }
-      pad(row, length);
-    }
+    return lead > 0;
   }
 
   const Search& search_;
@@ -60,6 +96,9 @@ class Searcher {
   Tree<T, D> x_, y_;
   std::vector<const Node*> leaves_;
   NearestLists<T> lists_;
+  Screen<T> screen_;
+  bool is_built_, is_screened_, screen_won_;
+  uint32_t tried_size_ = 0;
 };
 
 template <class T, int D>
@@ -79,13 +118,23 @@ void search_examples(const Search& search, Path path, const Output& output) {
 // Cutting space costs a point about as much as meeting this many queries does.
 Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t) {
   constexpr uint64_t kQueriesPerBuild = 32;
-  return {pairs > kQueriesPerBuild * search.x.size, true};
+  constexpr int kLeastScreenedDim = 5, kLeastWideDim = 17;
+  // With fewer than this, a tree of wide points seldom pays for its trial.
+  constexpr uint64_t kQueriesPerTrial = 512;
+  const bool screen = search.dim >= kLeastScreenedDim && can_screen(search);
+  if (screen && search.dim >= kLeastWideDim && !search.same &&
+      pairs < kQueriesPerTrial * search.x.size)
+    return {false, true, true};
+  const bool tree = pairs > kQueriesPerBuild * search.x.size;
+  return {tree, true, tree && screen};
 }
 
-size_t knn_scratch_bytes(const Search&, Path) { return 0; }
+size_t knn_scratch_bytes(const Search&, Path, uint32_t) { return 0; }
 
-void knn(const Search& search, Path path, const Output& output, void*, Stream) {
-  with_space(search.is_double, search.cosine ? 0 : search.dim, [&](auto scalar, auto width) {
+void knn(const Search& search, Path path, uint32_t, const Output& output, void*, Stream) {
+  path.screen &= can_screen(search);
+  const bool is_plain = !search.cosine && search.p == 2 && !path.screen;
+  with_space(search.is_double, is_plain ? search.dim : 0, [&](auto scalar, auto width) {
     using T = decltype(scalar);
     prefer_huge_pages<T>(output, search, search.y.size);
     search_examples<T, width()>(search, path, output);

@@ -76,7 +76,10 @@ class NearestLists {
     std::fill_n(worst_distance_, kLeaf, worst.distance());
     std::fill_n(worst_index_, kLeaf, worst.index());
     due_ = 0;
+    leaves_met_ = 0;
   }
+
+  int64_t leaves_met() const { return leaves_met_; }  // by all queries together
 
   const T* worst_distances() const { return worst_distance_; }
 
@@ -92,6 +95,7 @@ class NearestLists {
   PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
     Keys<T>* top = list(query / kGroup) + slots_ + waiting_[query];
     const int64_t waiting = waiting_[query] += __builtin_popcount(chosen);
+    ++leaves_met_;
     due_ |= uint32_t{waiting >= batch_} << (query / kGroup);
     for_each_bit(chosen, [&](int i) { top++->set(query % kGroup, {distances[i], ids[i]}); });
   }
@@ -106,9 +110,23 @@ class NearestLists {
     for (int group = 0; group * kGroup < queries; ++group) merge(group);
   }
 
-  // Slot 0 is the worst.
-  Key<T> key(int query, uint32_t slot) const {
-    return keys_[query / kGroup * pitch_ + slot].get(query % kGroup);
+  // Writes the rows of the `chosen` queries, whose lists have `length` slots and are all merged.
+  // The search and the output are copies, or every store would force them to be read again.
+  void write(const Search search, const Output output, uint32_t chosen, const uint32_t* ids,
+             uint32_t length) const {
+    for_each_bit(chosen, [&](int query) {
+      const Row row = output.row(search, ids[query]);
+      const Keys<T>* keys = keys_.data() + query / kGroup * pitch_;
+      for (uint32_t rank = 0; rank < length; ++rank) {
+        output.write(search, row, rank, keys[length - 1 - rank].get(query % kGroup));
+      }
+      pad(search, output, row, length);
+    });
+  }
+
+  static void pad(const Search& search, const Output& output, Row row, uint32_t first) {
+    for (uint32_t rank = first; rank < row.length; ++rank)
+      output.write(search, row, rank, no_key<T>());
   }
 
  private:
@@ -134,7 +152,7 @@ class NearestLists {
   }
 
   std::vector<Keys<T>> keys_;
-  int64_t slots_, batch_, pitch_;
+  int64_t slots_, batch_, pitch_ = 0, leaves_met_;
   uint32_t due_;  // a bit for each group that has a batch waiting
   uint32_t waiting_[kLeaf];
   T worst_distance_[kLeaf];

@@ -9,7 +9,7 @@
 #include <array>
 #include <utility>
 
-#include "core/metric.h"
+#include "core/minkowski.h"
 
 namespace pyg_knn {
 
@@ -131,6 +131,24 @@ PYG_KNN_INLINE uint32_t lanes_under(Vector<int32_t> a, Vector<int32_t> b) {
 #endif
 }
 
+// A bit for each of a vector of unsigned values that does not pass `bound`.
+template <class U>
+PYG_KNN_INLINE uint32_t lanes_up_to(const U* values, U bound) {
+  const auto vector = load<Vector<U>>(values), bounds = Vector<U>{} + bound;
+#if defined(__AVX512F__)
+  if constexpr (sizeof(U) == 4) return _mm512_cmple_epu32_mask(__m512i(vector), __m512i(bounds));
+  return _mm512_cmple_epu64_mask(__m512i(vector), __m512i(bounds));
+#elif defined(PYG_KNN_INTRINSIC)
+  if constexpr (sizeof(U) == 4)
+    return PYG_KNN_INTRINSIC(movemask_ps)(Vector<float>(vector <= bounds));
+  return PYG_KNN_INTRINSIC(movemask_pd)(Vector<double>(vector <= bounds));
+#else
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes<U>; ++i) bits |= uint32_t{vector[i] <= bounds[i]} << i;
+  return bits;
+#endif
+}
+
 // A bit for each lane where a != b.
 PYG_KNN_INLINE uint32_t lanes_unequal(Vector<int64_t> a, Vector<int64_t> b) {
 #if defined(__AVX512F__)
@@ -165,18 +183,17 @@ PYG_KNN_INLINE V greatest_lane(V vector) {
 }
 
 // Lanes past the first vector's are the second's.
-template <uint32_t... Lanes>
-PYG_KNN_INLINE Vector<uint32_t> shuffle(Vector<uint32_t> a, Vector<uint32_t> b) {
+template <int... Lanes, class V>
+PYG_KNN_INLINE V shuffle(V a, V b) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Lanes...);
 #else
-  return __builtin_shuffle(a, b, Vector<uint32_t>{Lanes...});
+  return __builtin_shuffle(a, b, decltype(a < b){Lanes...});
 #endif
 }
 
-template <int Mask, size_t... Lanes>
-PYG_KNN_INLINE void exchange_blocks(Vector<uint32_t>& a, Vector<uint32_t>& b,
-                                    std::index_sequence<Lanes...>) {
+template <int Mask, class V, size_t... Lanes>
+PYG_KNN_INLINE void exchange_blocks(V& a, V& b, std::index_sequence<Lanes...>) {
   constexpr int kCount = sizeof...(Lanes);
   const auto first = shuffle<(Lanes & Mask ? kCount + Lanes - Mask : Lanes)...>(a, b);
   b = shuffle<(Lanes & Mask ? kCount + Lanes : Lanes + Mask)...>(a, b);
@@ -184,8 +201,8 @@ PYG_KNN_INLINE void exchange_blocks(Vector<uint32_t>& a, Vector<uint32_t>& b,
 }
 
 // Of as many vectors as one has lanes.
-template <int Mask = 1, int Count>
-PYG_KNN_INLINE void transpose(Vector<uint32_t> (&square)[Count]) {
+template <int Mask = 1, class V, int Count>
+PYG_KNN_INLINE void transpose(V (&square)[Count]) {
   if constexpr (Mask < Count) {
 #pragma GCC unroll 16
     for (int i = 0; i < Count; ++i) {
@@ -198,13 +215,13 @@ PYG_KNN_INLINE void transpose(Vector<uint32_t> (&square)[Count]) {
 }
 
 // The sums of several vectors of pairs, where `difference(c, i)` is for the lanes from i on.
-template <class V, int Count, class Difference>
-PYG_KNN_INLINE void sum_up(V (&sums)[Count], int dim, Difference difference) {
+template <class V, int Count, class Difference, class Metric = Euclid>
+PYG_KNN_INLINE void sum_up(V (&sums)[Count], int dim, Difference difference, Metric metric = {}) {
   for (V& sum : sums) sum = V{};
   for (int c = 0; c < dim; ++c) {
 #pragma GCC unroll 16
     for (int v = 0; v < Count; ++v) {
-      sums[v] = add_term(sums[v], difference(c, v * int{sizeof(V) / sizeof(sums[0][0])}));
+      sums[v] = metric.add(sums[v], difference(c, v * int{sizeof(V) / sizeof(sums[0][0])}));
     }
   }
 }

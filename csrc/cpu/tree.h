@@ -214,7 +214,7 @@ class Tree {
     }
   }
 
-  const int dim_;
+  int dim_;
   bool cuts_space_;
   uint32_t capacity_ = 0;
   std::unique_ptr<T[]> rows_[2];

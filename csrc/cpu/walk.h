@@ -4,11 +4,12 @@
 // order; otherwise the lower indices come first.
 #pragma once
 
+#include "cpu/maths.h"
 #include "cpu/tree.h"
 
 namespace pyg_knn {
 
-template <class T, int D, class Collector>
+template <class T, int D, class Collector, class Metric = Euclid>
 class Walk {
   using Node = typename Tree<T, D>::Node;
   using V = Vector<T>;
@@ -16,13 +17,14 @@ class Walk {
 
  public:
   Walk(const Search& search, const Tree<T, D>& points, const Tree<T, D>& queries, const Node& leaf,
-       Collector& collector)
+       Collector& collector, Metric metric = {})
       : points_(points),
         home_(search.self == Self::kOrdinary ? nullptr : &leaf),
         queries_(queries.coordinates(leaf)),
         count_(leaf.size),
         cosine_(search.cosine),
-        collector_(collector) {}
+        collector_(collector),
+        metric_(metric) {}
 
   // `active` has a bit for each query that is to take part.
   void run(uint32_t active) {
@@ -38,15 +40,19 @@ class Walk {
 
   PYG_KNN_INLINE uint32_t who_can_use(const Node& node, uint32_t active) const {
     V bounds[kVectors];
-    sum_up(bounds, points_.dim(), [&](int c, int first) {
-      const V query = query_lanes(c, first);
-      return gap(broadcast(node.low()[c]), broadcast(node.high()[c]), query, query);
-    });
+    sum_up(
+        bounds, points_.dim(),
+        [&](int c, int first) {
+          const V query = query_lanes(c, first);
+          return gap(broadcast(node.low()[c]), broadcast(node.high()[c]), query, query);
+        },
+        metric_);
     uint32_t within = 0, beyond_or_tied = 0;
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
       const int first = v * kLanes<T>;
-      const V bound = cosine() ? cosine_bound(bounds[v], query_lanes(0, first)) : bounds[v];
+      const V bound =
+          cosine() ? cosine_bound(bounds[v], query_lanes(0, first)) : metric_.bound(bounds[v]);
       const V worst = load<V>(collector_.worst_distances() + first);
       within |= lanes_at_most(bound, worst) << first;
       beyond_or_tied |= lanes_at_most(worst, bound) << first;
@@ -84,9 +90,12 @@ class Walk {
     const int64_t size = leaf.size;
     for_each_bit(active, [&](int query) {
       V sums[kVectors];
-      sum_up(sums, points_.dim(), [&](int c, int first) {
-        return load<V>(coordinates + c * size + first) - queries_[int64_t{c} * count_ + query];
-      });
+      sum_up(
+          sums, points_.dim(),
+          [&](int c, int first) {
+            return load<V>(coordinates + c * size + first) - queries_[int64_t{c} * count_ + query];
+          },
+          metric_);
       const V worst = broadcast(collector_.worst_distances()[query]);
       uint32_t chosen = 0;
       T distances[kLeaf];
@@ -108,6 +117,7 @@ class Walk {
   const int count_;
   const bool cosine_;
   Collector& collector_;
+  const Metric metric_;
 };
 
 }  // namespace pyg_knn

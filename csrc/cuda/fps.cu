@@ -87,7 +87,7 @@ class Sampler {
 
 size_t fps_scratch_bytes(const Sampling& sampling, uint32_t largest, std::optional<bool> tree) {
   Arena arena(nullptr);
-  with_space(sampling.is_double, sampling.dim, false, [&](auto scalar, auto width) {
+  with_space(sampling.is_double, sampling.dim, true, [&](auto scalar, auto width) {
     Sampler<decltype(scalar), width()>(sampling, largest, tree, arena);
   });
   return arena.used();
@@ -96,7 +96,7 @@ size_t fps_scratch_bytes(const Sampling& sampling, uint32_t largest, std::option
 void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree, void* scratch,
          void* mailbox, Stream stream) {
   Arena arena(scratch);
-  with_space(sampling.is_double, sampling.dim, false, [&](auto scalar, auto width) {
+  with_space(sampling.is_double, sampling.dim, true, [&](auto scalar, auto width) {
     Sampler<decltype(scalar), width()>(sampling, picks.largest, tree, arena)
         .run(picks, static_cast<int*>(mailbox), stream);
   });

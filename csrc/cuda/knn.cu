@@ -1,25 +1,72 @@
-// The kNN search on CUDA: which traversal, and whether a warp takes 32 queries or one.
+// The kNN search on CUDA: whether to screen, which traversal, and whether a warp takes 32 queries.
 #include "cuda/knn.cuh"
 #include "cuda/path.cuh"
+#include "cuda/screen.cuh"
 
 namespace pyg_knn {
+namespace {
+
+bool fits_lanes(const Search& search) {
+  return search.k <= most_lane_slots(search.is_double, search.p == 2);
+}
+
+void traverse(const Search& search, const Tree& tree, const Output& output, bool shared,
+              const bool* chosen, Stream stream) {
+  with_space(search, [&](auto scalar, auto width) {
+    using T = decltype(scalar);
+    if constexpr (width() == 0 || width() == kMaxTreeDim) {
+      if (search.p != 2)
+        return launch_knn<T, width(), AnyOrder>(search, tree, output, shared, chosen, stream);
+    }
+    launch_knn<T, width(), OnlyEuclid>(search, tree, output, shared, chosen, stream);
+  });
+}
+
+}  // namespace
 
 Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t largest) {
-  constexpr ScanCost kSharedScan{35, 0.0008}, kOwnScan{13, 0.003};
-  const bool fits_lanes = search.k <= most_lane_slots(search.is_double);
-  return choose_path(search, search.y.size, pairs, largest, fits_lanes, kSharedScan, kOwnScan);
+  const double dim = search.dim * (search.is_double ? 2 : 1), lines = ceil_div(dim, 32);
+  const bool is_wide = search.dim > kMaxTreeDim;
+  const ScanCost shared_scan =
+      is_wide ? ScanCost{40 + 4 * dim, 0.0013 + 0.00013 * dim} : ScanCost{35, 0.0008};
+  const ScanCost own_scan = is_wide ? ScanCost{25 * lines, 0.036 * lines} : ScanCost{13, 0.003};
+  Choice choice =
+      choose_path(search, search.y.size, pairs, largest, fits_lanes(search), shared_scan, own_scan);
+
+  // In fewer dimensions, neighbours are often closer than float16 can tell.
+  constexpr int kLeastScreenedDim = 5;
+  const double screening = 35'000 + search.y.size * (search.k + 8.0) * (0.1 + dim / 2000) +
+                           search.x.size * (0.15 + dim / 200) +
+                           pairs * (0.0005 + search.dim * 3e-6);
+  choice.screen = can_screen(search) && search.dim >= kLeastScreenedDim && largest > 2 * search.k &&
+                  screening < choice.cost;
+  if (choice.screen) choice.shared = true;
+  return choice;
 }
 
-size_t knn_scratch_bytes(const Search& search, Path path) {
-  return path.tree ? tree_scratch_bytes(search) : 0;
+size_t knn_scratch_bytes(const Search& search, Path path, uint32_t largest) {
+  if (!path.screen || !can_screen(search)) return path.tree ? tree_scratch_bytes(search) : 0;
+  Arena arena(nullptr);
+  Screen(search, largest, true, arena);
+  return arena.used();
 }
 
-void knn(const Search& given, Path path, const Output& output, void* scratch, Stream stream) {
+void knn(const Search& given, Path path, uint32_t largest, const Output& output, void* scratch,
+         Stream stream) {
   Search search = given;
-  const Tree tree = path.tree ? build_tree(search, scratch, stream) : Tree{};
-  with_space(search, [&](auto scalar, auto width) {
-    launch_knn<decltype(scalar), width()>(search, tree, output, path.shared, stream);
-  });
+  if (!path.screen || !can_screen(search)) {
+    const Tree tree = path.tree ? build_tree(search, scratch, stream) : Tree{};
+    return traverse(search, tree, output, path.shared, nullptr, stream);
+  }
+  Arena arena(scratch);
+  Screen screen(search, largest, path.shared && fits_lanes(search), arena);
+  for (uint32_t first = 0; first < search.y.size; first += screen.most_queries) {
+    screen.round = {first, lesser(first + screen.most_queries, search.y.size)};
+    pack(search, screen, stream);
+    shortlist(screen, stream);
+    rank(search, screen, output, stream);
+  }
+  if (screen.left) traverse(search, Tree{}, output, true, screen.left, stream);
 }
 
 }  // namespace pyg_knn

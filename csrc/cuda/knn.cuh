@@ -5,11 +5,13 @@
 namespace pyg_knn {
 
 // The longest list that fits in one lane's registers.
-constexpr uint32_t most_lane_slots(bool is_double) { return is_double ? 32 : 64; }
+constexpr uint32_t most_lane_slots(bool is_double, bool is_euclid) {
+  return is_double || !is_euclid ? 32 : 64;
+}
 
-// Defined in cuda/knn_launch.cuh.
-template <class T, int D>
+// Defined in cuda/knn_launch.cuh. `chosen` is for a shared traversal; see knn_lanes_kernel.
+template <class T, int D, class Order>
 void launch_knn(const Search& search, const Tree& tree, const Output& output, bool share_traversal,
-                Stream stream);
+                const bool* chosen, Stream stream);
 
 }  // namespace pyg_knn

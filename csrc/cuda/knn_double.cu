@@ -2,9 +2,8 @@
 
 namespace pyg_knn {
 
-template void launch_knn<double, 3>(const Search&, const Tree&, const Output&, bool, Stream);
-template void launch_knn<double, kMaxTreeDim>(const Search&, const Tree&, const Output&, bool,
-                                              Stream);
-template void launch_knn<double, 0>(const Search&, const Tree&, const Output&, bool, Stream);
+PYG_KNN_INSTANTIATE(double, 3, OnlyEuclid);
+PYG_KNN_INSTANTIATE(double, kMaxTreeDim, OnlyEuclid);
+PYG_KNN_INSTANTIATE(double, 0, OnlyEuclid);
 
 }  // namespace pyg_knn

@@ -2,7 +2,7 @@
 
 namespace pyg_knn {
 
-template void launch_knn<float, 3>(const Search&, const Tree&, const Output&, bool, Stream);
-template void launch_knn<float, 4>(const Search&, const Tree&, const Output&, bool, Stream);
+PYG_KNN_INSTANTIATE(float, 3, OnlyEuclid);
+PYG_KNN_INSTANTIATE(float, 4, OnlyEuclid);
 
 }  // namespace pyg_knn

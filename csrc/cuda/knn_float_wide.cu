@@ -2,8 +2,7 @@
 
 namespace pyg_knn {
 
-template void launch_knn<float, kMaxTreeDim>(const Search&, const Tree&, const Output&, bool,
-                                             Stream);
-template void launch_knn<float, 0>(const Search&, const Tree&, const Output&, bool, Stream);
+PYG_KNN_INSTANTIATE(float, kMaxTreeDim, OnlyEuclid);
+PYG_KNN_INSTANTIATE(float, 0, OnlyEuclid);
 
 }  // namespace pyg_knn

@@ -16,18 +16,20 @@ constexpr int least_warps(bool lean, int slots) {
   return lean && slots == 48 ? 12 : 1;
 }
 
-// Takes lane_warps() blocks. Needs k <= Slots.
+// Takes lane_warps() blocks. Needs k <= Slots. Unless `chosen` is null, it says which aligned runs
+// of 32 queries to serve.
 template <class Space, int Slots>
 __global__ void __launch_bounds__(kWarp, least_warps(Space::kLean, Slots))
     knn_lanes_kernel(const __grid_constant__ Search search, const __grid_constant__ Tree tree,
-                     const __grid_constant__ Output output) {
+                     const __grid_constant__ Output output, const bool* chosen) {
   using T = typename Space::Scalar;
   using Lists = LaneLists<T, Slots>;
   __shared__ typename Space::Shared space_memory;
   __shared__ typename Lists::Shared list_memory;
 
+  if (chosen && !LaneQuery::may_be_chosen(search, chosen)) return;
   const LaneQuery own = LaneQuery::of(search, tree);
-  if (!any_lane(own.mine)) return;
+  if (!any_lane(own.mine && (!chosen || chosen[own.position / kWarp]))) return;
   const uint32_t query = search.y.id(own.position);
   Space space(search, tree, own.position, space_memory);
   const bool finite = space.query_is_finite();

@@ -40,6 +40,14 @@ struct LaneQuery {
     return {place == position && taken_over == spare, position, example, points};
   }
 
+  // A quick test for a scan, of whether a flag is set for any aligned run of 32 queries that this
+  // warp could take.
+  static __device__ __forceinline__ bool may_be_chosen(const Search& search, const bool* chosen) {
+    constexpr uint32_t kRuns = kWindow / kWarp;
+    const int64_t window = blockIdx.x - ceil_div(search.y.size, kWarp);
+    return any_lane(chosen[window < 0 ? blockIdx.x : window * kRuns + lane() % kRuns]);
+  }
+
   // The queries that are `asking` may belong to several examples, which take turns. For each, this
   // starts the space and calls `body(active)`.
   template <class Space, class Body>

@@ -12,9 +12,13 @@ struct ScanCost {
   double per_pair;   // with the GPU full
 };
 
+struct Choice : Path {
+  double cost;  // of a walk, only its tree
+};
+
 // Only `queries` of the points in y ask for a row.
-inline Path choose_path(const Search& search, uint32_t queries, uint64_t pairs, uint32_t largest,
-                        bool fits_lanes, ScanCost shared_scan, ScanCost own_scan) {
+inline Choice choose_path(const Search& search, uint32_t queries, uint64_t pairs, uint32_t largest,
+                          bool fits_lanes, ScanCost shared_scan, ScanCost own_scan) {
   constexpr double kTreeFixed = 90'000, kTreePerPoint = 0.4;
   // With fewer queries than this, a warp for each is faster.
   constexpr uint32_t kQueriesToShareScan = 6144, kQueriesToShareWalk = 16384;
@@ -30,7 +34,8 @@ inline Path choose_path(const Search& search, uint32_t queries, uint64_t pairs, 
   const ScanCost cost = scan.shared ? shared_scan : own_scan;
   const double scanning = greater(largest * cost.per_point, pairs * cost.per_pair);
   const double building = kTreeFixed * (search.same ? 1 : 1.6) + points * kTreePerPoint;
-  return search.dim <= kMaxTreeDim && building < scanning ? walk : scan;
+  return search.dim <= kMaxTreeDim && building < scanning ? Choice{walk, building}
+                                                          : Choice{scan, scanning};
 }
 
 }  // namespace pyg_knn

@@ -7,6 +7,7 @@
 // A distance is NaN where there is no point, or a non-finite one.
 #pragma once
 
+#include "cuda/row_sums.cuh"
 #include "cuda/traversal.cuh"
 
 namespace pyg_knn {
@@ -21,7 +22,7 @@ struct Pair {
 };
 
 // Up to kMaxTreeDim coordinates, held in registers.
-template <class T, int D>
+template <class T, int D, class Order = OnlyEuclid>
 class Space {
   // The id comes first, so that a key is built in place in the registers that this is loaded to.
   struct alignas(16) Candidate {
@@ -39,7 +40,7 @@ class Space {
 
   struct Shared {
     Candidate ring[kRing];
-    typename Walk<T, D>::Shared walk;
+    typename Walk<T, D, Order>::Shared walk;
   };
 
   __device__ __forceinline__ Space(const Search& search, const Tree& tree, uint32_t position,
@@ -51,7 +52,7 @@ class Space {
         query_(Point<T, D>::load(search.y, position, search.dim)),
         shared_(shared),
         scan_({0, 0}),
-        walk_(tree, cosine_, shared.walk) {}
+        walk_(tree, cosine_, Order{search.p}, shared.walk) {}
 
   __device__ __forceinline__ bool query_is_finite() const { return query_.finite(); }
   __device__ __forceinline__ Vec3 query() const {
@@ -121,9 +122,12 @@ class Space {
   }
 
   __device__ __forceinline__ Pair<T> pair_with(Candidate candidate) const {
-    T sum = 0;
+    const T sum = Order{search_.p}.template with<T>([&](auto metric) {
+      T total = 0;
 #pragma unroll
-    for (int c = 0; c < D; ++c) sum = add_term(sum, candidate.point.at[c] - query_.at[c]);
+      for (int c = 0; c < D; ++c) total = metric.add(total, candidate.point.at[c] - query_.at[c]);
+      return total;
+    });
     return {cosine_ ? cosine_sum(sum, query_.at[0]) : sum, candidate.id};
   }
 
@@ -134,13 +138,13 @@ class Space {
   Shared& shared_;
   bool walks_;
   Scan scan_;
-  Walk<T, D> walk_;
+  Walk<T, D, Order> walk_;
 };
 
 // Any number of coordinates, always scanned. They pass through shared memory a slab at a time,
 // which turns coalesced reads of rows into reads of one coordinate across 32 rows.
-template <class T>
-class Space<T, 0> {
+template <class T, class Order>
+class Space<T, 0, Order> {
   static constexpr int kSlab = 16;
   static constexpr int kPitch = kWarp + 16 / sizeof(T);  // spreads banks, keeps rows aligned
   using Slab = T[kSlab][kPitch];
@@ -157,6 +161,7 @@ class Space<T, 0> {
         Slab queries;
       };
       T sums[kWarp][kWarp];
+      RowSums<T> rows;
     };
     uint32_t ids[kWarp];
   };
@@ -196,17 +201,9 @@ class Space<T, 0> {
   }
 
   __device__ __forceinline__ Pair<T> own_pair(Span tile) {
-    T sum = 0;
-    for (int first = 0; first < search_.dim; first += kSlab) {
-      __syncwarp();
-      stage(search_.x, tile, first, shared_.points);
-      __syncwarp();
-      const int count = lesser(kSlab, search_.dim - first);
-      for (int c = 0; c < count; ++c) {
-        sum = add_term(sum, shared_.points[c][lane()] - query_[first + c]);
-      }
-    }
-    return {finish(sum), own_id(tile)};
+    const T sum =
+        shared_.rows.find(search_, query_, tile.begin + lane(), tile.size(), Order{search_.p});
+    return {sum, own_id(tile)};
   }
 
  private:
@@ -218,14 +215,16 @@ class Space<T, 0> {
       stage(search_.y, queries_, first, shared_.queries);
       __syncwarp();
       const int count = lesser(kSlab, search_.dim - first);
-#pragma unroll 2
-      for (int c = 0; c < count; ++c) {
-        const T coordinate = shared_.queries[c][lane()];
+      Order{search_.p}.template with<T>([&](auto metric) {
+#pragma unroll(std::is_same_v<Order, OnlyEuclid> ? 2 : 1)
+        for (int c = 0; c < count; ++c) {
+          const T coordinate = shared_.queries[c][lane()];
 #pragma unroll
-        for (int j = 0; j < kWarp; ++j) {
-          sums[j] = add_term(sums[j], shared_.points[c][j] - coordinate);
+          for (int j = 0; j < kWarp; ++j) {
+            sums[j] = metric.add(sums[j], shared_.points[c][j] - coordinate);
+          }
         }
-      }
+      });
     }
     __syncwarp();
 #pragma unroll

@@ -24,7 +24,7 @@ class Scan {
   Span rest_;
 };
 
-template <class T, int D>
+template <class T, int D, class Order>
 class Walk {
  public:
   // An unvisited child of a node on the current path. Each lane holds one for each level.
@@ -37,8 +37,8 @@ class Walk {
     Child path[kMaxLevels][kWarp];
   };
 
-  __device__ __forceinline__ Walk(const Tree& tree, bool cosine, Shared& shared)
-      : tree_(tree), cosine_(cosine), shared_(shared) {}
+  __device__ __forceinline__ Walk(const Tree& tree, bool cosine, Order order, Shared& shared)
+      : tree_(tree), cosine_(cosine), order_(order), shared_(shared) {}
 
   // `home` is a position in `span` that is known to be close to the queries, or kNoIndex.
   __device__ __forceinline__ void start(Span span, const Box<T, D>& queries, uint32_t home) {
@@ -64,7 +64,7 @@ class Walk {
       const uint32_t node = first_ + turn % kWarp;
       if (level_ > 0 || !eager) {
         const Box<T, D> box = box_of(node);
-        T bound = box.bound(query);
+        T bound = box.bound(query, order_);
         if (cosine_) bound = cosine_bound(bound, query.at[0]);
         if (!any_lane(wants(Key<T>(bound, box.lowest_id)))) continue;
       }
@@ -89,7 +89,7 @@ class Walk {
   // No query's sum with a point or a box is smaller.
   template <class Shape>
   __device__ __forceinline__ T bound_to(const Shape& shape) const {
-    const T bound = queries_.bound(shape);
+    const T bound = queries_.bound(shape, order_);
     return cosine_ ? cosine_bound(bound, T(0)) : bound;
   }
 
@@ -125,6 +125,7 @@ class Walk {
 
   const Tree& tree_;
   const bool cosine_;
+  const Order order_;
   Shared& shared_;
   Span span_;
   Box<T, D> queries_;

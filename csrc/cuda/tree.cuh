@@ -85,17 +85,21 @@ struct alignas(16) Box {
   }
 
   // No pair of points from the two boxes has a smaller sum.
-  __device__ __forceinline__ T bound(const Box& other) const {
-    T sum = 0;
+  template <class Order = OnlyEuclid>
+  __device__ __forceinline__ T bound(const Box& other, Order order = {}) const {
+    return order.template with<T>([&](auto metric) {
+      T sum = 0;
 #pragma unroll
-    for (int c = 0; c < D; ++c) {
-      sum = add_term(sum, gap(low[c], high[c], other.low[c], other.high[c]));
-    }
-    return sum;
+      for (int c = 0; c < D; ++c) {
+        sum = metric.add(sum, gap(low[c], high[c], other.low[c], other.high[c]));
+      }
+      return metric.bound(sum);
+    });
   }
 
-  __device__ __forceinline__ T bound(const Point<T, D>& point) const {
-    return bound(around(point, 0, true));
+  template <class Order = OnlyEuclid>
+  __device__ __forceinline__ T bound(const Point<T, D>& point, Order order = {}) const {
+    return bound(around(point, 0, true), order);
   }
 };
 
@@ -105,12 +109,13 @@ struct Tree {
 };
 
 // Calls `body` with the scalar and the padded dimension that serve a search, or 0 past
-// kMaxTreeDim. Only the widest one knows cosine, to keep it out of the others' inner loops.
+// kMaxTreeDim. Only the widest one knows other metrics, to keep them out of the others' inner
+// loops.
 template <class Body>
-auto with_space(bool is_double, int dim, bool cosine, Body body) {
+auto with_space(bool is_double, int dim, bool is_euclid, Body body) {
   return with_scalar(is_double, [&](auto scalar) {
     if (dim > kMaxTreeDim) return body(scalar, std::integral_constant<int, 0>{});
-    if (!cosine) {
+    if (is_euclid) {
       if (dim <= 3) return body(scalar, std::integral_constant<int, 3>{});
       if constexpr (sizeof(scalar) == 4) {
         if (dim == 4) return body(scalar, std::integral_constant<int, 4>{});
@@ -122,7 +127,7 @@ auto with_space(bool is_double, int dim, bool cosine, Body body) {
 
 template <class Body>
 auto with_space(const Search& search, Body body) {
-  return with_space(search.is_double, search.dim, search.cosine, body);
+  return with_space(search.is_double, search.dim, !search.cosine && search.p == 2, body);
 }
 
 // Reorders the clouds of `search` into scratch, points it at them, and returns the tree over x.

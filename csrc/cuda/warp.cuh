@@ -67,7 +67,46 @@ __device__ __forceinline__ Key<T> warp_min(Key<T> key) {
   return {bit_cast<T>(least), warp_min(own == least ? key.index() : kNoIndex)};
 }
 
-__device__ __forceinline__ uint32_t warp_max(uint32_t value) { return ~warp_min(~value); }
+template <class Unsigned>
+__device__ __forceinline__ Unsigned warp_max(Unsigned value) {
+  return ~warp_min(~value);
+}
+
+__device__ __forceinline__ uint32_t warp_sum(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  return reduce_lanes(value, [](uint32_t a, uint32_t b) { return a + b; });
+#endif
+}
+
+// The `wanted`-th least of the values of each aligned team of `Lanes` lanes. If each is the least
+// of a group, that bounds the `wanted`-th least of all, and with three groups to each one wanted,
+// closely.
+template <int Lanes = kWarp, class Unsigned, int Each>
+__device__ __forceinline__ Unsigned warp_kth(const Unsigned (&values)[Each], uint32_t wanted) {
+  const auto greatest = [&](Unsigned value) {
+    return Lanes == kWarp
+               ? warp_max(value)
+               : reduce_lanes<Lanes>(value, [](auto a, auto b) { return greater(a, b); });
+  };
+  Unsigned low = values[0], high = values[0], found = 0;
+#pragma unroll
+  for (Unsigned value : values) low = lesser(low, value), high = greater(high, value);
+  const Unsigned bound = bisect(
+      Unsigned(~greatest(~low)), greatest(high), wanted,
+      [&](Unsigned middle) {
+        uint32_t count = 0;
+#pragma unroll
+        for (Unsigned value : values) count += value <= middle;
+        return Lanes == kWarp ? warp_sum(count)
+                              : reduce_lanes<Lanes>(count, [](auto a, auto b) { return a + b; });
+      },
+      [](bool open) { return Lanes == kWarp ? open : any_lane(open); });
+#pragma unroll
+  for (Unsigned value : values) found = value <= bound ? greater(found, value) : found;
+  return greatest(found);
+}
 
 // Calls `body(lane)` in every lane, for each of `lanes` in turn.
 template <class Body>

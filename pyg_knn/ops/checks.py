@@ -106,6 +106,11 @@ def check_radius(r: float) -> None:
         raise ValueError(f"'r' must not be negative or NaN (got {r})")
 
 
+def check_order(p: float) -> None:
+    if not p >= 0:
+        raise ValueError(f"'p' must not be negative or NaN (got {p})")
+
+
 def check_size(name: str, size: int) -> None:
     if size > MOST_POINTS:
         raise ValueError(f"'{name}' has {size:,} rows, and the limit is {MOST_POINTS:,}")

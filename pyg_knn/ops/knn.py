@@ -32,7 +32,8 @@ def knn(
     """For each query in `y`, the `k` nearest points of its example in `x`.
 
     Returns int64 `[2, E]`: row 0 is the query, ascending, and row 1 the point, ascending by
-    (distance, index). An example with too few points gives fewer edges.
+    (distance, index). An example with too few points gives fewer edges. `p` is any Minkowski
+    order that `cdist` takes.
 
     >>> x = torch.tensor([[0.0, 0.0], [1.0, 0.0], [5.0, 5.0]])
     >>> knn(x, torch.tensor([[4.0, 4.0]]), 2)
@@ -63,7 +64,6 @@ def knn_graph(
     tensor([[1, 0, 1],
             [0, 1, 2]])
     """
-    _check_p(p)
     return _knn_graph(
         as_tensor("x", x),
         as_count("k", k),
@@ -73,6 +73,7 @@ def knn_graph(
         bool(cosine),
         bool(loop),
         checks.is_source_to_target(flow),
+        checks.as_real("p", p),
     )
 
 
@@ -120,11 +121,6 @@ def nearest(
     )
 
 
-def _check_p(p: float) -> None:
-    if p != 2:
-        raise ValueError(f"'p' must be 2: no other Minkowski order is implemented (got {p!r})")
-
-
 def _arguments(
     x: Tensor,
     y: Tensor,
@@ -138,16 +134,16 @@ def _arguments(
     p: float,
 ) -> tuple[Any, ...]:
     """In the order of _ARGUMENTS."""
-    _check_p(p)
     return (
         *pair_arguments(x, y, batch_x, batch_y, ptr_x, ptr_y),
         as_count("k", k),
         bool(cosine),
         as_batch_size(batch_size),
+        checks.as_real("p", p),
     )
 
 
-_ARGUMENTS = f"{PAIR}, SymInt k, bool cosine, SymInt? batch_size"
+_ARGUMENTS = f"{PAIR}, SymInt k, bool cosine, SymInt? batch_size, float p=2.0"
 
 
 def _search(backend: Backend, *arguments: Any) -> Search:
@@ -164,10 +160,11 @@ def _knn_graph_kernel(
     cosine: bool,
     loop: bool,
     source_to_target: bool,
+    p: float = 2.0,
 ) -> Tensor:
     cloud = Cloud("x", "", x, batch, ptr, checks.check_points("x", x))
     own = Self.FIRST if loop else Self.SKIPPED
-    search = Search(backend, cloud, cloud, k, cosine, batch_size, own)
+    search = Search(backend, cloud, cloud, k, cosine, batch_size, p, own)
     return search.edges(neighbour_row=0 if source_to_target else 1)
 
 
@@ -193,7 +190,7 @@ _knn = define(
 )
 _knn_graph = define(
     "knn_graph(Tensor x, SymInt k, Tensor? batch, Tensor? ptr, SymInt? batch_size, bool cosine, "
-    "bool loop, bool source_to_target) -> Tensor",
+    "bool loop, bool source_to_target, float p=2.0) -> Tensor",
     _knn_graph_kernel,
     edges_fake,
 )
@@ -201,7 +198,7 @@ _knn_table = define_table(
     "knn_table",
     _ARGUMENTS,
     lambda *arguments: _search(*arguments).table(),
-    is_cosine=lambda *arguments: arguments[-2],
+    metric_of=lambda *arguments: (arguments[-3], arguments[-1]),
 )
 _nearest = define(
     "nearest(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor",

@@ -68,10 +68,12 @@ def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kern
     than the caller did. The function that is returned skips torch's dispatcher when that has
     nothing to do, since going through it takes as long as a small reduction.
 
-    The schema starts with the values and an index, and has any other tensors at its end.
+    The schema starts with the values and perhaps an index, and has any other tensors at its end.
     """
     operator, direct = define(schema, kernel, fake), _on_backend(kernel)
-    third_tensor = 2 + sum("Tensor" not in str(a.type) for a in operator._schema.arguments)
+    is_tensor = ["Tensor" in str(argument.type) for argument in operator._schema.arguments]
+    index = int(is_tensor[1])  # the values stand in where there is none
+    first_other = 1 + index + is_tensor.count(False)
 
     def redispatch(keys: Any, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -86,12 +88,12 @@ def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kern
         first = arguments[0]
         if (
             is_dynamo_compiling()
-            or not type(first) is type(arguments[1]) is Tensor
+            or not type(first) is type(arguments[index]) is Tensor
             or (_keys_of(first).raw_repr() | _included_keys().raw_repr()) & _UNUSUAL_KEYS
         ):
             return operator(*arguments)
         requires_grad = first.requires_grad
-        for other in arguments[third_tensor:]:
+        for other in arguments[first_other:]:
             if other is not None:
                 if type(other) is not Tensor or _keys_of(other).raw_repr() & _UNUSUAL_KEYS:
                     return operator(*arguments)

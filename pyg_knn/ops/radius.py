@@ -155,5 +155,5 @@ _radius_table = define_table(
     "radius_table",
     f"{PAIR}, SymInt cap, {REACH}",
     lambda *arguments: _search(*arguments).table(),
-    is_cosine=lambda *_: False,
+    metric_of=lambda *_: (False, 2.0),
 )

@@ -74,7 +74,7 @@ class RadiusSearch(Search):
         own: Self = Self.ORDINARY,
     ) -> None:
         k = points.size if cap is None else cap
-        super().__init__(backend, points, queries, k, False, batch_size, own)
+        super().__init__(backend, points, queries, k, False, batch_size, own=own)
         self.radii = checked_radii(r, radii, queries)
         self.keeps_nearest = keeps_nearest and k < points.size
         # Sorting a batch replaces a cloud's points, and the kernels need these too.

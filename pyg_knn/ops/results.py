@@ -34,13 +34,16 @@ def edges_fake(x: Tensor, *_: Any) -> Tensor:
 
 
 def define_table(
-    name: str, arguments: str, kernel: Callable[..., Any], is_cosine: Callable[..., bool]
+    name: str,
+    arguments: str,
+    kernel: Callable[..., Any],
+    metric_of: Callable[..., tuple[bool, float]],
 ) -> Callable[..., tuple[Tensor, Tensor]]:
-    """`arguments` are PAIR, the width and any others. `is_cosine` takes them too."""
+    """`arguments` are PAIR, the width and any others. From them, `metric_of` gives (cosine, p)."""
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(inputs[0], inputs[1], output[1])
-        ctx.cosine, ctx.others = is_cosine(*inputs), len(inputs) - 2
+        ctx.metric, ctx.others = metric_of(*inputs), len(inputs) - 2
 
     # The distances come first, as in torch.topk: opcheck cannot differentiate the other order.
     operator = define(f"{name}({arguments}) -> (Tensor, Tensor)", kernel, _table_fake)
@@ -62,7 +65,7 @@ def _table_backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | Non
     def distances(x: Tensor, y: Tensor) -> Tensor:
         # Padding gathers an extra row of zeros, and no NaN may meet its zero gradient.
         points = torch.nn.functional.pad(x, (0, 0, 0, 1))[index]
-        return pair_distance(points, y.nan_to_num(0, 0, 0)[:, None], ctx.cosine)
+        return pair_distance(points, y.nan_to_num(0, 0, 0)[:, None], *ctx.metric)
 
     pull_back = torch.func.vjp(distances, as_rows(x), as_rows(y))[1]
     of_x, of_y = pull_back(gradient.where(index >= 0, 0))

@@ -13,8 +13,8 @@ from pyg_knn.ops import checks, memory
 from pyg_knn.ops.cloud import Cloud, address
 from pyg_knn.ops.survey import Survey, run_survey
 
-# Tests and benchmarks set this to a Path of csrc/core/backend.h: (tree, shared).
-forced_path: tuple[bool, bool] | None = None
+# Tests and benchmarks set this to a Path of csrc/core/backend.h: (tree, shared, screen).
+forced_path: tuple[bool, bool, bool] | None = None
 
 
 class Self(IntEnum):
@@ -66,15 +66,20 @@ class Search:
         k: int,
         cosine: bool = False,
         batch_size: int | None = None,
+        p: float = 2.0,
         own: Self = Self.ORDINARY,
     ) -> None:
         self.backend, self.points, self.queries = backend, points, queries
-        self.k, self.cosine, self.batch_size, self.own = k, cosine, batch_size, own
+        self.k, self.cosine, self.batch_size, self.p, self.own = k, cosine, batch_size, p, own
         self.device, self.dtype = points.points.device, points.points.dtype
         self.stream = backend.stream()
         self.clouds = (points,) if points is queries else (points, queries)
         if k < 0:
             raise ValueError(f"'k' must not be negative (got {k})")
+        if p != 2:
+            checks.check_order(p)
+            if cosine:
+                raise ValueError(f"'p' must be 2 with cosine=True (got {p})")
         for cloud in self.clouds:
             cloud.check_batch_size(batch_size)
             if cosine:
@@ -92,6 +97,7 @@ class Search:
             self.own,
             k,
             address(self.radii),
+            self.p,
         )
 
     def upper_bounds(self) -> Survey:
@@ -119,8 +125,10 @@ class Search:
     def run(self, survey: Survey, output: tuple[int, int, int, int, int]) -> None:
         kernels, fields = self.backend.kernels, self.fields(survey.widest)
         path = forced_path or kernels.choose_knn_path(fields, survey.pairs, survey.largest)
-        scratch = memory.scratch(kernels.knn_scratch_bytes(fields, path), self.device)
-        kernels.knn(fields, path, output, address(scratch), self.stream)
+        scratch = memory.scratch(
+            kernels.knn_scratch_bytes(fields, path, survey.largest), self.device
+        )
+        kernels.knn(fields, path, survey.largest, output, address(scratch), self.stream)
 
     def last_keys(self, survey: Survey) -> Tensor:
         """The k-th key of each row, as csrc/core/key.h stores it. Needs a row that long."""

@@ -1,0 +1,159 @@
+// All distances, by direct differences in register tiles. A warp has a few rows of `own` and its
+// lanes have neighbouring rows of `other`, so stores are whole lines. Slabs of coordinates are
+// copied to shared memory while the slab before is in use.
+#include "cuda/copies.cuh"
+#include "cuda/start.cuh"
+#include "cuda/warp.cuh"
+
+namespace pyg_knn {
+namespace {
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarp, kChunks = 4;
+
+// A thread has 4 * Each rows of `own` and Each of `other`, and a block a square of this side.
+template <int Each>
+constexpr int kSide = Each * kWarp;
+
+template <class T, int Each>
+using Slab = Chunk<T>[kSide<Each>][kChunks + 1];  // the spare chunk spreads the banks
+
+// Zeros follow the last coordinate to its chunk's end. Coordinate c goes to place c ^ Swap: with
+// neighbours swapped on one side, the operands of a difference come from different register banks.
+template <class T, int Each, int Swap>
+__device__ __forceinline__ void stage(Slab<T, Each>& slab, const T* rows, uint32_t count, int dim,
+                                      int first) {
+  constexpr int kSize = kChunks * kChunkSize<T>, kRowsAtOnce = kThreads / kSize;
+  const int c = threadIdx.x % kSize, row = threadIdx.x / kSize;
+  if (first + c / kChunkSize<T> * kChunkSize<T> >= dim) return;
+  const T* source = rows + int64_t{row} * dim + first + c;
+#pragma unroll
+  for (int n = 0; n < kSide<Each>; n += kRowsAtOnce, source += int64_t{kRowsAtOnce} * dim) {
+    start_copy(reinterpret_cast<T*>(slab[row + n]) + (c ^ Swap), source,
+               row + n < count && first + c < dim);
+  }
+}
+
+template <class T, int Rows, int Each, class Metric>
+__device__ __forceinline__ void take_roots(T (&sums)[Rows][Each], Metric metric) {
+  const auto each = [&](auto body) {
+#pragma unroll
+    for (int n = 0; n < Rows * Each; ++n) body(sums[n / Each][n % Each]);
+  };
+  if constexpr (std::is_same_v<Metric, Euclid> && sizeof(T) == 4) {
+    // The correctly rounded root branches on the range of each value, which keeps them from
+    // overlapping. These are its steps for the usual range, under one test.
+    constexpr uint32_t kLeast = 0x0d000000, kInfinite = 0x7f800000;
+    uint32_t furthest = 0;
+    each([&](float sum) { furthest = greater(furthest, bit_cast<uint32_t>(sum) - kLeast); });
+    if (!any_lane(furthest >= kInfinite - kLeast)) {
+      return each([](float& sum) {
+        float inverse;
+        asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(sum));
+        const float root = sum * inverse;
+        sum = fmaf(fmaf(-root, root, sum), inverse / 2, root);
+      });
+    }
+  }
+  each([&](T& sum) { sum = metric.root(sum); });
+}
+
+template <class T, int Each, class Metric>
+__global__ void __launch_bounds__(kThreads, 2)
+    distances_kernel(const __grid_constant__ Distances job, Metric metric) {
+  constexpr int kOwn = kSide<Each> / kWarps, kSize = kChunks * kChunkSize<T>;
+  __shared__ Slab<T, Each> own_slabs[2], other_slabs[2];
+  const uint32_t across = (job.other_rows - 1) / kSide<Each> + 1,
+                 down = (job.own_rows - 1) / kSide<Each> + 1;
+  const uint32_t strip = blockIdx.x / across, batch = strip / down;
+  const uint32_t top = strip % down * kSide<Each>, left = blockIdx.x % across * kSide<Each>;
+  const bool is_triangle = job.layout == Layout::kTriangle;
+  if (is_triangle && left < top) return;
+
+  const T* own = job.own_of<T>(batch) + int64_t{top} * job.dim;
+  const T* other = job.other_of<T>(batch) + int64_t{left} * job.dim;
+  const auto start = [&](int buffer, int first) {
+    stage<T, Each, 1>(own_slabs[buffer], own, job.own_rows - top, job.dim, first);
+    stage<T, Each, 0>(other_slabs[buffer], other, job.other_rows - left, job.dim, first);
+  };
+  const int first_row = threadIdx.x / kWarp * kOwn;
+  T sums[kOwn][Each] = {};
+  start(0, 0);
+  for (int first = 0, buffer = 0; first < job.dim; first += kSize, buffer ^= 1) {
+    finish_copies();
+    __syncthreads();
+    start(buffer ^ 1, first + kSize);
+    if (top + first_row >= job.own_rows) continue;
+#pragma unroll 1
+    for (int chunk = 0; chunk < kChunks && first + chunk * kChunkSize<T> < job.dim; ++chunk) {
+      Chunk<T> theirs[Each];
+#pragma unroll
+      for (int j = 0; j < Each; ++j) theirs[j] = other_slabs[buffer][j * kWarp + lane()][chunk];
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const Chunk<T> mine = own_slabs[buffer][first_row + i][chunk];
+#pragma unroll
+        for (int c = 0; c < kChunkSize<T>; ++c) {
+          // A power costs too much to be spent on padding.
+          if (std::is_same_v<Metric, Power<T>> && first + chunk * kChunkSize<T> + c >= job.dim)
+            break;
+#pragma unroll
+          for (int j = 0; j < Each; ++j)
+            sums[i][j] = metric.add(sums[i][j], mine.at[c ^ 1] - theirs[j].at[c]);
+        }
+      }
+    }
+  }
+
+  if (top + first_row >= job.own_rows) return;
+  take_roots(sums, metric);
+  const uint32_t row = top + first_row, column = left + lane();
+  T* line = static_cast<T*>(job.output) + job.line(batch, row) + column;
+  int64_t step = job.line(batch, row + 1) - job.line(batch, row);
+  const auto store = [&](auto is_stored) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i, line += step, step -= is_triangle) {
+#pragma unroll
+      for (int j = 0; j < Each; ++j) {
+        if (is_stored(row + i, column + j * kWarp)) line[j * kWarp] = sums[i][j];
+      }
+    }
+  };
+  if (row + kOwn <= job.own_rows && left + kSide<Each> <= job.other_rows &&
+      !(is_triangle && left == top)) {
+    store([](uint32_t, uint32_t) { return true; });
+  } else {
+    store([&](uint32_t i, uint32_t j) {
+      return i < job.own_rows && j < job.other_rows && !(is_triangle && j <= i);
+    });
+  }
+}
+
+template <int Each>
+int64_t blocks_of(const Distances& job) {
+  return job.batches * ceil_div(job.own_rows, kSide<Each>) * ceil_div(job.other_rows, kSide<Each>);
+}
+
+template <class T, int Each, class Metric>
+void launch_distances(const Distances& job, Metric metric, Stream stream) {
+  launch(distances_kernel<T, Each, Metric>, blocks_of<Each>(job), kThreads, stream, job, metric);
+}
+
+}  // namespace
+
+void run(const Distances& job, Stream stream) {
+  with_scalar(job.is_double, [&](auto scalar) {
+    using T = decltype(scalar);
+    AnyOrder{job.p}.with<T>([&](auto metric) {
+      using Metric = decltype(metric);
+      // Small tiles take about twice as long for a pair, but waste less and spread further.
+      constexpr int kLarge = sizeof(T) == 8 || std::is_same_v<Metric, Power<T>> ? 2 : 4;
+      const int64_t large =
+          greater<int64_t>(blocks_of<kLarge>(job), current_device().multiprocessors);
+      if (2 * blocks_of<1>(job) < large * kLarge * kLarge)
+        return launch_distances<T, 1>(job, metric, stream);
+      launch_distances<T, kLarge>(job, metric, stream);
+    });
+  });
+}
+
+}  // namespace pyg_knn

@@ -1,0 +1,241 @@
+// The derivative of all distances for one side, from recomputed differences. A block takes a tile
+// of `own` through a part of `other`, a slab of rows at a time, and the parts are added in a fixed
+// order. A thread has a few rows and four coordinates of them; the 16 threads that have the same
+// rows share out the coordinates, and if there are few of those, the rows of the slab as well.
+#include "cuda/copies.cuh"
+#include "cuda/start.cuh"
+#include "cuda/warp.cuh"
+
+namespace pyg_knn {
+namespace {
+
+constexpr int kTeam = 16, kThreads = 256, kQuad = 4, kTileDim = kTeam * kQuad;
+
+template <class T>
+constexpr int kThreadRows = 2 * kChunkSize<T>;
+template <class T>
+constexpr int kTileRows = kThreads / kTeam * kThreadRows<T>;
+
+struct Split {
+  uint32_t tiles, stripes, parts;  // of own rows, of coordinates and of other rows
+  uint32_t part_rows;
+  int quad_shift = 0;  // 2^this threads of a team have different coordinates
+
+  Split(const Pull& job, int tile_rows)
+      : tiles(ceil_div(job.own_rows, tile_rows)), stripes(ceil_div(job.dim, kTileDim)) {
+    constexpr int kLeastPart = 64;
+    while (kQuad << quad_shift < lesser(job.dim, kTileDim)) ++quad_shift;
+    const int64_t resident = 2 * current_device().multiprocessors;
+    const int64_t wanted = greater<int64_t>(resident / (job.batches * tiles * stripes), 1);
+    part_rows = round_up(ceil_div(job.other_rows, wanted), kLeastPart);
+    parts = ceil_div(job.other_rows, part_rows);
+  }
+};
+
+// A thread's pairs of a slab that has `Lines` lines in memory. A warp reads whole sectors, and most
+// of a thread's addresses differ by constants.
+template <int Lines, int Length, bool ByOwn>
+struct Share {
+  static constexpr bool kByOwn = ByOwn;
+  static constexpr int kLanes = greater(kThreads / Lines, 8), kSteps = Length / kLanes;
+
+  __device__ __forceinline__ int step(int n) const { return n % kSteps * kLanes; }
+  __device__ __forceinline__ int place(int n) const { return threadIdx.x % kLanes + step(n); }
+  __device__ __forceinline__ int line(int n) const {
+    return threadIdx.x / kLanes + n / kSteps * (kThreads / kLanes);
+  }
+  __device__ __forceinline__ int i(int n) const { return ByOwn ? line(n) : place(n); }
+  __device__ __forceinline__ int j(int n) const { return ByOwn ? place(n) : line(n); }
+};
+
+// Where a thread has all coordinates, it `Recomputes` the distances too, which halves the reads.
+template <class T, class Metric, bool Recomputes>
+__global__ void __launch_bounds__(kThreads, 2)
+    pull_kernel(const __grid_constant__ Pull job, const __grid_constant__ Split split,
+                Metric metric, T* parts) {
+  constexpr bool kReads = Metric::kUsesDistance && !Recomputes;
+  constexpr int kRows = kThreadRows<T>, kSlab = (Recomputes ? 128 : 64) / sizeof(T),
+                kQuads = Recomputes ? 1 : kTeam;
+  constexpr int kOwn = kSlab * kTileRows<T> / kThreads;
+  using Pairs = Pack<T, kRows>;
+  struct alignas(16) Line {
+    T at[kTileRows<T> + kChunkSize<T>];  // the spare chunk spreads the banks
+  };
+  __shared__ Line weights[2][kSlab], scales[2][kReads ? kSlab : 1];
+  __shared__ Pack<T, kQuad> others[2][kSlab][kQuads];
+
+  uint32_t rest = blockIdx.x;
+  const auto next = [&](uint32_t count) {
+    const uint32_t own = rest % count;
+    rest /= count;
+    return own;
+  };
+  const uint32_t stripe = next(split.stripes) * kTileDim, part = next(split.parts);
+  const uint32_t top = next(split.tiles) * kTileRows<T>, batch = rest;
+  const uint32_t begin = part * split.part_rows,
+                 end = lesser(begin + split.part_rows, job.other_rows);
+  const int shift = Recomputes ? 0 : split.quad_shift, quads = 1 << shift,
+            teammate = threadIdx.x % kTeam;
+  const int quad = teammate & (quads - 1), first_row = threadIdx.x / kTeam * kRows;
+  const int column = stripe + quad * kQuad;
+
+  // Calls `body(share)` with the way in which threads share the pairs of a slab.
+  const auto with_share = [&](uint32_t first, auto body) {
+    job.own_comes_first(top, first) ? body(Share<kTileRows<T>, kSlab, true>{})
+                                    : body(Share<kSlab, kTileRows<T>, false>{});
+  };
+  const auto start = [&](int buffer, uint32_t first) {
+    const T *gradients = static_cast<const T*>(job.gradients),
+            *distances = static_cast<const T*>(job.distances);
+    const bool is_whole = top + kTileRows<T> <= job.own_rows && first + kSlab <= end &&
+                          !(job.layout == Layout::kTriangle && first - top < kTileRows<T>);
+    with_share(first, [&](auto share) {
+      const auto copy = [&](int i, int j, int64_t offset, bool is_one, bool present) {
+        start_copy(weights[buffer][j].at + i, gradients + (is_one ? 0 : offset), present);
+        if constexpr (kReads) start_copy(scales[buffer][j].at + i, distances + offset, present);
+      };
+      const auto copy_whole = [&](bool is_one) {
+        const uint32_t line = share.kByOwn ? top : first, place = share.kByOwn ? first : top;
+#pragma unroll
+        for (int n = 0; n < kOwn; ++n) {
+          const int64_t offset = job.line(batch, line + share.line(n)) + (place + share.place(0));
+          copy(share.i(n), share.j(n), offset + share.step(n), is_one, true);
+        }
+      };
+      if (is_whole) return job.one_gradient ? copy_whole(true) : copy_whole(false);
+#pragma unroll 1
+      for (int n = 0; n < kOwn; ++n) {
+        const uint32_t i = top + share.i(n), j = first + share.j(n);
+        copy(share.i(n), share.j(n), job.offset(batch, i, j), job.one_gradient, job.has(i, j));
+      }
+    });
+    // A thread copies parts of one row.
+    constexpr int kSize = kQuads * kQuad, kLanes = kThreads / kSlab;
+    const int j = threadIdx.x / kLanes, c = threadIdx.x % kLanes;
+    const T* source = job.other_of<T>(batch) + int64_t{first + j} * job.dim + stripe + c;
+    const int columns = first + j < end ? job.dim - int(stripe) - c : 0;
+#pragma unroll
+    for (int n = 0; n < kSize && (kLanes <= kSize || c < kSize); n += kLanes) {
+      start_copy(others[buffer][j][0].at + c + n, source + n, n < columns);
+    }
+  };
+  start(0, begin);
+
+  T own[kRows][kQuad], totals[kRows][kQuad] = {};
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+    for (int c = 0; c < kQuad; ++c) {
+      const int64_t row = top + first_row + i;
+      own[i][c] = row < job.own_rows && column + c < job.dim
+                      ? job.own_of<T>(batch)[row * job.dim + column + c]
+                      : 0;
+    }
+  }
+
+  for (uint32_t first = begin, buffer = 0; first < end; first += kSlab, buffer ^= 1) {
+    finish_copies();
+    if constexpr (kReads) {
+      with_share(first, [&](auto share) {
+#pragma unroll
+        for (int n = 0; n < kOwn; ++n) {
+          T &weight = weights[buffer][share.j(n)].at[share.i(n)],
+            &distance = scales[buffer][share.j(n)].at[share.i(n)];
+          weight = metric.weight(weight, distance);
+          if constexpr (Metric::kUsesScale) distance = metric.scale(distance);
+        }
+      });
+    }
+    __syncthreads();
+    if (first + kSlab < end) start(buffer ^ 1, first + kSlab);
+    const auto add = [&](int j) {
+      const Pack<T, kQuad> other = others[buffer][j][quad];
+      Pairs weight = reinterpret_cast<const Pairs&>(weights[buffer][j].at[first_row]), scale{};
+      if constexpr (kReads && Metric::kUsesScale)
+        scale = reinterpret_cast<const Pairs&>(scales[buffer][j].at[first_row]);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if constexpr (Recomputes && Metric::kUsesDistance) {
+          static_assert(std::is_same_v<Metric, Euclid>);
+          T sum = 0;
+#pragma unroll
+          for (int c = 0; c < kQuad; ++c) sum = metric.add(sum, own[i][c] - other.at[c]);
+          weight.at[i] = sum == 0 ? 0 : weight.at[i] * rsqrt(sum);
+        }
+#pragma unroll
+        for (int c = 0; c < kQuad; ++c) {
+          totals[i][c] =
+              metric.pull(totals[i][c], own[i][c] - other.at[c], weight.at[i], scale.at[i]);
+        }
+      }
+    };
+    const int count = lesser<uint32_t>(kSlab, end - first);
+    if (!Recomputes && !Metric::kUsesScale && quads == kTeam && count == kSlab) {
+#pragma unroll 8
+      for (int j = 0; j < kSlab; ++j) add(j);
+    } else {
+#pragma unroll(Recomputes ? 2 : 1)
+      for (int j = teammate >> shift; j < count; j += kTeam >> shift) add(j);
+    }
+  }
+
+  for (int mask = quads; mask < kTeam; mask *= 2) {
+#pragma unroll
+    for (int n = 0; n < kRows * kQuad; ++n) {
+      T& total = totals[n / kQuad][n % kQuad];
+      total += from_lane(total, lane() ^ mask);
+    }
+  }
+  if (teammate >= quads) return;
+  T* output = parts + (part * job.batches + batch) * job.own_rows * job.dim + column;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+    for (int c = 0; c < kQuad; ++c) {
+      const int64_t row = top + first_row + i;
+      if (row < job.own_rows && column + c < job.dim) output[row * job.dim + c] = totals[i][c];
+    }
+  }
+}
+
+template <class T>
+__global__ void add_parts_kernel(const T* parts, uint32_t count, int64_t size, T* output) {
+  const int64_t i = global_thread();
+  if (i >= size) return;
+  T total = 0;
+#pragma unroll 8
+  for (uint32_t part = 0; part < count; ++part) total += parts[part * size + i];
+  output[i] = total;
+}
+
+}  // namespace
+
+size_t scratch_bytes(const Pull& job) {
+  return with_scalar(job.is_double, [&](auto scalar) {
+    const uint32_t parts = Split(job, kTileRows<decltype(scalar)>).parts;
+    return parts == 1 ? 0 : sizeof(scalar) * parts * job.batches * job.own_rows * job.dim;
+  });
+}
+
+void run(const Pull& job, void* scratch, Stream stream) {
+  with_scalar(job.is_double, [&](auto scalar) {
+    using T = decltype(scalar);
+    const Split split(job, kTileRows<T>);
+    T *output = static_cast<T*>(job.output), *parts = scratch ? static_cast<T*>(scratch) : output;
+    AnyOrder{job.p}.with<T>([&](auto metric) {
+      using Metric = decltype(metric);
+      auto kernel = pull_kernel<T, Metric, false>;
+      if constexpr (sizeof(T) == 4 && !Metric::kUsesScale) {
+        if (job.dim <= kQuad) kernel = pull_kernel<T, Metric, true>;
+      }
+      launch(kernel, job.batches * split.tiles * split.parts * split.stripes, kThreads, stream, job,
+             split, metric, parts);
+    });
+    const int64_t size = job.batches * job.own_rows * job.dim;
+    if (scratch)
+      launch(add_parts_kernel<T>, ceil_div(size, kThreads), kThreads, stream, parts, split.parts,
+             size, output);
+  });
+}
+
+}  // namespace pyg_knn

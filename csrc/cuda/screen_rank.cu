@@ -1,0 +1,128 @@
+// The screen's last step: a warp ranks a query's shortlist by the exact formula.
+#include "cuda/goal.cuh"
+#include "cuda/screen.cuh"
+#include "cuda/warp_list.cuh"
+
+namespace pyg_knn {
+namespace {
+
+// A space, as cuda/space.cuh has them, of the listed points that reach a score. With no list, it
+// has all points of the example.
+template <class T>
+class Shortlist {
+ public:
+  struct Shared {
+    RowSums<T> rows;
+    uint32_t ring[2 * kWarp];
+  };
+
+  __device__ __forceinline__ Shortlist(const Search& search, const T* query,
+                                       const uint32_t* positions, const Candidate* list,
+                                       uint32_t count, float least, Shared& shared)
+      : search_(search),
+        query_(query),
+        positions_(positions),
+        list_(list),
+        count_(count),
+        least_(least),
+        shared_(shared),
+        scan_({0, 0}) {}
+
+  template <bool QueryPerLane>
+  __device__ __forceinline__ void start(Span span, bool) {
+    scan_ = Scan(list_ ? Span{0, count_} : span);
+    waiting_ = {0, 0};
+  }
+
+  // With a list, these are places in the ring.
+  template <class Wants>
+  __device__ __forceinline__ Span next(Wants, T) {
+    if (!list_) return scan_.next();
+    for (Span tile; waiting_.size() < kWarp && (tile = scan_.next()).size() > 0;) {
+      Candidate own{-kInfinity<float>};
+      if (lane() < tile.size()) own = list_[tile.begin + lane()];
+      const bool kept = lane() < tile.size() && own.score >= least_;
+      const uint32_t lanes = ballot(kept);
+      if (kept) shared_.ring[(waiting_.end + rank_among(lanes)) % (2 * kWarp)] = own.place;
+      waiting_.end += __popc(lanes);
+    }
+    __syncwarp();
+    const Span tile = Scan(waiting_).next();
+    waiting_.begin = tile.end;
+    return tile;
+  }
+
+  __device__ __forceinline__ Pair<T> own_pair(Span tile) const {
+    uint32_t position = tile.begin + lane(), id = kNoIndex;
+    if (lane() < tile.size()) {
+      if (list_) position = positions_[shared_.ring[position % (2 * kWarp)]];
+      id = search_.x.id(position);
+    }
+    return {shared_.rows.find(search_, query_, position, tile.size(), OnlyEuclid{}), id};
+  }
+
+ private:
+  const Search& search_;
+  const T* const query_;
+  const uint32_t* const positions_;
+  const Candidate* const list_;
+  const uint32_t count_;
+  const float least_;
+  Shared& shared_;
+  Scan scan_;
+  Span waiting_;
+};
+
+// A shared scan of 32 queries costs what a few scans of one do, if there are enough to fill a GPU.
+__device__ __forceinline__ bool is_left(const Screen& screen, uint32_t query) {
+  constexpr uint32_t kLeastOfWarp = 6, kLeastOfAll = 4096;
+  if (!screen.left) return false;
+  const uint32_t peer = query / kWarp * kWarp + lane();
+  const bool left = *screen.unserved >= kLeastOfAll &&
+                    __popc(ballot(peer < screen.round.size() &&
+                                  screen.counts[peer] > screen.capacity)) >= kLeastOfWarp;
+  if (peer == query && lane() == 0) screen.left[(screen.round.begin + query) / kWarp] = left;
+  return left;
+}
+
+template <class T, int PerLane>
+__global__ void __launch_bounds__(kWarp, PerLane < 8 && sizeof(T) == 4 ? 32 : 1)
+    rank_kernel(const __grid_constant__ Search search, const __grid_constant__ Screen screen,
+                const __grid_constant__ Output output) {
+  __shared__ typename Shortlist<T>::Shared space_memory;
+  __shared__ Key<T> list_memory[WarpList<T, PerLane>::kSharedKeys];
+
+  const uint32_t query = blockIdx.x, position = screen.round.begin + query;
+  const uint32_t count = screen.counts[query];
+  const Probe probe = screen.probes[query];
+  if (is_left(screen, query)) return;
+  const Row row = output.row(search, search.y.id(position));
+  const T* own = search.y.row<T>(position, search.dim);
+  const Candidate* list = count <= screen.capacity ? screen.list(query) : nullptr;
+  float least = -kInfinity<float>;
+  if (list && count > screen.witnesses + screen.witnesses / 4 + 2) {
+    float best[4 * PerLane];
+    const float limit = screen.limit(probe, count, [&](uint32_t n) { return list[n].score; }, best);
+    least = least_score(limit, probe.square);
+  }
+  const bool finite = probe.span.size() > 0;
+  Shortlist<T> space(search, own, screen.positions, list, count, least, space_memory);
+  collect_warp<T, PerLane>(
+      space, probe.span, Nearest<T>{}, finite, row.length, finite && search.self == Self::kFirst,
+      search.excluded(row.query), list_memory,
+      [&](uint32_t rank, Key<T> key) { output.write(search, row, rank, key); });
+}
+
+}  // namespace
+
+void rank(const Search& search, const Screen& screen, const Output& output, Stream stream) {
+  with_scalar(search.is_double, [&](auto scalar) {
+    using T = decltype(scalar);
+    const auto kernel = search.k <= 32   ? rank_kernel<T, 1>
+                        : search.k <= 64 ? rank_kernel<T, 2>
+                                         : rank_kernel<T, 8>;
+    launch(kernel, screen.round.size(), kWarp, stream, search, screen, output);
+  });
+}
+
+}  // namespace pyg_knn

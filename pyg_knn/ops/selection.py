@@ -1,0 +1,112 @@
+"""The host's side of top-k, for rows of one length or under a ptr. See csrc/core/selection.h."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pyg_knn.backends import Backend
+from pyg_knn.ops import checks
+from pyg_knn.ops.cloud import address
+from pyg_knn.ops.groups import allocate, as_index, check_range
+
+LONGEST_ROW = 2**32 - 2
+
+# In the order of Selected in csrc/core/selection.h.
+BAD_PTR, IN_ORDER, IN_ANY_ORDER = range(3)
+
+# The bytes, the fraction bits and the lack of a sign of each type that the kernels take.
+FORMATS = {
+    torch.float16: (2, 10, False),
+    torch.bfloat16: (2, 7, False),
+    torch.float32: (4, 23, False),
+    torch.float64: (8, 52, False),
+    **{dtype: (dtype.itemsize, 0, False) for dtype in (torch.int16, torch.int32, torch.int64)},
+    **{dtype: (dtype.itemsize, 0, True) for dtype in (torch.uint16, torch.uint32, torch.uint64)},
+}
+BYTES = (torch.bool, torch.uint8, torch.int8)
+SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def check_values(name: str, values: Tensor) -> None:
+    if values.dtype not in FORMATS and values.dtype not in BYTES:
+        raise TypeError(f"'{name}' must hold floats or integers (got {values.dtype})")
+    if values.layout is not torch.strided:
+        raise TypeError(f"'{name}' must be dense (got {values.layout})")
+
+
+def as_offsets(ptr: Tensor, values: Tensor) -> Tensor:
+    """One from another device is checked here, to spare it a device-side assert."""
+    offsets = as_index("ptr", ptr, values.device)
+    if ptr.numel() == 0:
+        raise ValueError("'ptr' must have at least one entry (got none)")
+    if ptr.device != values.device:
+        _check_offsets(ptr, values.numel())
+    return offsets
+
+
+def _check_offsets(ptr: Tensor, size: int) -> None:
+    checks.check_ascending("ptr", ptr)
+    check_range("ptr", ptr, size + 1)
+
+
+def select(
+    backend: Backend, values: Tensor, ptr: Tensor | None, k: int, largest: bool, in_order: bool
+) -> tuple[Tensor, Tensor]:
+    """Along the last dimension. A ptr cuts that into rows, and then there is no other."""
+    if values.dtype in BYTES:
+        best, indices = select(backend, values.short(), ptr, k, largest, in_order)
+        return best.to(values.dtype), indices
+    *shape, length = values.shape
+    if not 0 <= k <= LONGEST_ROW or length > LONGEST_ROW:
+        raise ValueError(f"'k' and a row must be from 0 to {LONGEST_ROW:,} (got {k:,}, {length:,})")
+    if ptr is None:
+        rows = values.numel() // length if length else 0
+    else:
+        shape = [rows := ptr.numel() - 1]
+    shape.append(k)
+    best = allocate(values, shape, values.dtype, rows * k)
+    indices = allocate(values, shape, torch.int64, rows * k)
+    if rows * k == 0:
+        return best, indices
+    values = values.contiguous()
+    fields = (values.data_ptr(), address(ptr), rows, length, k, *FORMATS[values.dtype], largest)
+    outcome = backend.kernels.select(
+        fields, best.data_ptr(), indices.data_ptr(), backend.allocator, backend.stream()
+    )
+    if outcome == IN_ANY_ORDER:
+        return _put_in_order(best, indices, largest, in_order)
+    if outcome == BAD_PTR and ptr is not None:
+        _check_offsets(ptr, length)
+    return best, indices
+
+
+def _put_in_order(
+    best: Tensor, indices: Tensor, largest: bool, by_value: bool
+) -> tuple[Tensor, Tensor]:
+    """By index, which is the same in every run, and then perhaps by value. Padding stays last."""
+    bits = best.view(SIGNED[best.itemsize])
+    order = indices.where(indices >= 0, LONGEST_ROW).argsort()
+    bits, indices = bits.gather(-1, order), indices.gather(-1, order)
+    if by_value:
+        ranks = _ranks(bits.view(best.dtype), largest)
+        order = ranks.where(indices >= 0, torch.iinfo(ranks.dtype).max).argsort(stable=True)
+        bits, indices = bits.gather(-1, order), indices.gather(-1, order)
+    return bits.view(best.dtype), indices
+
+
+def _ranks(values: Tensor, largest: bool) -> Tensor:
+    """Signed integers, lower for better values. On CUDA, torch's sort tells NaNs apart by sign."""
+    bits = values.view(SIGNED[values.itemsize])
+    limits = torch.iinfo(bits.dtype)
+    if values.is_floating_point():
+        bits = bits.where(bits >= 0, -(bits & limits.max)).masked_fill(values.isnan(), limits.max)
+    elif not values.dtype.is_signed:
+        bits = bits ^ limits.min
+    return ~bits if largest else bits
+
+
+def select_by_sorting(values: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """As `select`, for a k so large that torch's sort of whole rows is quicker."""
+    indices = _ranks(values, largest).argsort(stable=True)[..., :k].contiguous()
+    return values.view(SIGNED[values.itemsize]).gather(-1, indices).view(values.dtype), indices
