@@ -90,7 +90,7 @@ def operator_samples(device):
         "spread": (y[:2], ptr, True, 0, None, ADD, x),
         "softmax": (x, ptr, True, 0, None, 0.0),
         "row_products": (x, batch_y, y, batch_y),
-        "topk": (x, 2, 0, True, True),
+        "topk": (x, 2, 0, True),
         "segment_topk": (x.detach()[:, 0].requires_grad_(), 3, False, batch_x, None),
         "distances": (x, 3.0, y),
         "pull": (

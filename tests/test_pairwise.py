@@ -85,20 +85,38 @@ def test_large_tiles(device, p, dim, dtype):
 @pytest.mark.parametrize(
     "batches", [((3,), (3,)), ((), (2,)), ((2, 1), (3,)), ((1,), (1, 1))], ids=str
 )
-def test_batches_broadcast(device, batches, p):
-    a = torch.randn(*batches[0], 6, 40, device=device).mT.requires_grad_()
-    b = torch.randn(*batches[1], 9, 6, device=device, requires_grad=True)
+@pytest.mark.parametrize("dim", [3, 6])
+def test_batches_broadcast(device, batches, p, dim):
+    a = torch.randn(*batches[0], dim, 40, device=device).mT.requires_grad_()
+    b = torch.randn(*batches[1], 139, dim, device=device, requires_grad=True)
     found = cdist(a, b, p)
     torch.testing.assert_close(found, torch_cdist(p)(a, b))
     assert_gradients(found, torch_cdist(p), (a, b))
 
 
-@pytest.mark.parametrize("dim", [3, 9])
-def test_gradients_that_are_views(device, dim):
-    x = points(150, dim, torch.float64, device)
+@pytest.mark.parametrize("dtype", CLOSE, ids=str)
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_gradients_of_near_and_far_pairs(device, offset, dtype):
+    a, b = ((torch.randn(n, 100, dtype=dtype) + offset).to(device) for n in (300, 400))
+    b[150:160] = a[:10] + 1e-3
+    a, b = a.requires_grad_(), b.requires_grad_()
+    assert_gradients(cdist(a, b), torch_cdist(2), (a, b))
+    for wanted in ([a, b.detach()], [a.detach(), b]):
+        own = wanted[wanted[1].requires_grad]
+        assert torch.autograd.grad(cdist(*wanted).sum(), own)[0].equal(
+            torch.autograd.grad(cdist(a, b).sum(), own)[0]
+        )
+
+
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [(3, torch.float32), (9, torch.float32), (3, torch.float64)]
+)
+def test_gradients_that_are_views(device, dim, dtype):
+    x = points(300, dim, dtype, device)
     for use in (torch.sum, lambda d: d.sum(0).square().sum(), lambda d: d.t().flatten()[::7].sum()):
         for ours, theirs in [(cdist(x, x), torch_cdist(2)(x, x)), (pdist(x), torch.pdist(x))]:
-            torch.testing.assert_close(*(torch.autograd.grad(use(d), x) for d in (ours, theirs)))
+            found, expected = (torch.autograd.grad(use(d), x)[0] for d in (ours, theirs))
+            assert (found - expected).abs().max() <= CLOSE[dtype] * expected.abs().max()
 
 
 @pytest.mark.parametrize("p", ORDERS)

@@ -209,7 +209,7 @@ inline void bind_reductions(py::module_& module) {
 inline void bind_selection(py::module_& module) {
   module.def("select", [](const SelectionFields& selection, Address best, Address indices,
                           const py::tuple& allocator, Address stream) {
-    return int(run_with_scratch(to_selection(selection, best, indices), allocator, stream));
+    return run_with_scratch(to_selection(selection, best, indices), allocator, stream);
   });
 }
 
@@ -220,12 +220,13 @@ inline void bind_pairs(py::module_& module) {
         run(Distances{to_pairs(pairs), at(output)}, at(stream));
       },
       Unlocked());
-  module.def(
-      "pull", [](const PairsFields& pairs, Address gradients, Address distances, bool one_gradient,
-                 Address output, const py::tuple& allocator, Address stream) {
-        const Pull pull{to_pairs(pairs), at(gradients), at(distances), one_gradient, at(output)};
-        run_with_scratch(pull, allocator, stream);
-      });
+  module.def("pull",
+             [](const PairsFields& pairs, Address gradients, Address distances, bool one_gradient,
+                Address output, Address other_output, const py::tuple& allocator, Address stream) {
+               const Pull pull{to_pairs(pairs), at(gradients), at(distances),
+                               one_gradient,    at(output),    at(other_output)};
+               run_with_scratch(pull, allocator, stream);
+             });
 }
 
 inline void bind_backend(py::module_& module) {

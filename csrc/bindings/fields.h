@@ -119,11 +119,13 @@ inline Selection to_selection(const SelectionFields& fields, Address best, Addre
 }
 
 using PairsFields =
-    std::tuple<Address, Address, int64_t, uint32_t, uint32_t, int, bool, double, int>;
+    std::tuple<Address, Address, int64_t, uint32_t, uint32_t, int, bool, double, bool>;
 
 inline Pairs to_pairs(const PairsFields& fields) {
-  const auto [own, other, batches, own_rows, other_rows, dim, is_double, p, layout] = fields;
-  return {at(own), at(other), batches, own_rows, other_rows, dim, is_double, p, Layout(layout)};
+  const auto [own, other, batches, own_rows, other_rows, dim, is_double, p, is_triangle] = fields;
+  return {at(own),   at(other),  batches,
+          own_rows,  other_rows, dim,
+          is_double, p,          is_triangle ? Layout::kTriangle : Layout::kByOwn};
 }
 
 }  // namespace pyg_knn

@@ -98,10 +98,10 @@ bool run(const Reduction& reduction, void* scratch, Stream stream);
 bool run(const Spread& spread, void* scratch, Stream stream);
 bool run(const RowProducts& products, Stream stream);
 
-// Nor do these. On CUDA, a bad ptr fails an assert.
+// Nor do these. A bad ptr makes the CPU return false, and fails an assert on CUDA.
 size_t scratch_bytes(const Selection& selection);
 size_t scratch_bytes(const Pull& pull);
-Selected run(const Selection& selection, void* scratch, Stream stream);
+bool run(const Selection& selection, void* scratch, Stream stream);
 void run(const Distances& distances, Stream stream);
 void run(const Pull& pull, void* scratch, Stream stream);
 

@@ -5,8 +5,7 @@
 
 namespace pyg_knn {
 
-// Where the value for row i of `own` and row j of `other` is stored. In the order of the constants
-// in pyg_knn/ops/pairwise.py.
+// Where the value for row i of `own` and row j of `other` is stored.
 enum class Layout {
   kByOwn,     // [batches, own, other]
   kByOther,   // [batches, other, own]
@@ -58,16 +57,25 @@ struct Pairs {
   }
 };
 
-// The layout is not kByOther.
 struct Distances : Pairs {
   void* output;
 };
 
-// The gradient of `own`, from that of the distances.
+// The gradients of the rows, from that of the distances. Either output may be null, and in a
+// triangle the second is.
 struct Pull : Pairs {
   const void *gradients, *distances;
   bool one_gradient;  // it stands for all pairs
-  void* output;
+  void *output, *other_output;
+
+  // Calls `body` with a job for each side that is wanted, which has that side as `own`.
+  template <class Body>
+  void each_side(Body body) const {
+    if (output) body(*this);
+    const Pairs turned{other, own,       batches, other_rows,      own_rows,
+                       dim,   is_double, p,       Layout::kByOther};
+    if (other_output) body(Pull{turned, gradients, distances, one_gradient, other_output, nullptr});
+  }
 };
 
 }  // namespace pyg_knn

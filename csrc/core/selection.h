@@ -100,6 +100,4 @@ struct SelectedRow {
   }
 };
 
-enum class Selected { kBadPtr, kInOrder, kInAnyOrder };
-
 }  // namespace pyg_knn

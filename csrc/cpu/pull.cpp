@@ -125,11 +125,7 @@ class Puller {
   std::vector<V> weights_, scales_;  // a line for each row of `other`
 };
 
-}  // namespace
-
-size_t scratch_bytes(const Pull&) { return 0; }
-
-void run(const Pull& job, void*, Stream) {
+void pull_side(const Pull& job) {
   with_scalar(job.is_double, [&](auto scalar) {
     using T = decltype(scalar);
     const int64_t tiles = ceil_div(job.own_rows, Puller<T>::kOwnRows), tasks = job.batches * tiles;
@@ -148,5 +144,11 @@ void run(const Pull& job, void*, Stream) {
         tasks / (64 * threads) + 1);
   });
 }
+
+}  // namespace
+
+size_t scratch_bytes(const Pull&) { return 0; }
+
+void run(const Pull& job, void*, Stream) { job.each_side(pull_side); }
 
 }  // namespace pyg_knn

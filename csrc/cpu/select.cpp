@@ -124,12 +124,12 @@ void select(const Selection& s) {
 
 size_t scratch_bytes(const Selection&) { return 0; }
 
-Selected run(const Selection& selection, void*, Stream) {
+bool run(const Selection& selection, void*, Stream) {
   for (int64_t row = 0; selection.ptr && row < selection.rows; ++row) {
-    if (!selection.has_row(row)) return Selected::kBadPtr;
+    if (!selection.has_row(row)) return false;
   }
   with_raw(selection.bytes, [&](auto raw) { select<decltype(raw)>(selection); });
-  return Selected::kInOrder;
+  return true;
 }
 
 }  // namespace pyg_knn

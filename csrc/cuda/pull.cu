@@ -3,8 +3,8 @@
 // order. A thread has a few rows and four coordinates of them; the 16 threads that have the same
 // rows share out the coordinates, and if there are few of those, the rows of the slab as well.
 #include "cuda/copies.cuh"
+#include "cuda/pull.cuh"
 #include "cuda/start.cuh"
-#include "cuda/warp.cuh"
 
 namespace pyg_knn {
 namespace {
@@ -48,21 +48,20 @@ struct Share {
   __device__ __forceinline__ int j(int n) const { return ByOwn ? place(n) : line(n); }
 };
 
-// Where a thread has all coordinates, it `Recomputes` the distances too, which halves the reads.
-template <class T, class Metric, bool Recomputes>
+template <class T, class Metric>
 __global__ void __launch_bounds__(kThreads, 2)
     pull_kernel(const __grid_constant__ Pull job, const __grid_constant__ Split split,
                 Metric metric, T* parts) {
-  constexpr bool kReads = Metric::kUsesDistance && !Recomputes;
-  constexpr int kRows = kThreadRows<T>, kSlab = (Recomputes ? 128 : 64) / sizeof(T),
-                kQuads = Recomputes ? 1 : kTeam;
+  constexpr bool kReads = Metric::kUsesDistance, kIsEuclid = std::is_same_v<Metric, Euclid>;
+  constexpr int kRows = kThreadRows<T>, kSlab = 64 / sizeof(T);
   constexpr int kOwn = kSlab * kTileRows<T> / kThreads;
-  using Pairs = Pack<T, kRows>;
+  using Weights = Pack<T, kRows>;
   struct alignas(16) Line {
     T at[kTileRows<T> + kChunkSize<T>];  // the spare chunk spreads the banks
   };
   __shared__ Line weights[2][kSlab], scales[2][kReads ? kSlab : 1];
-  __shared__ Pack<T, kQuad> others[2][kSlab][kQuads];
+  __shared__ Pack<T, kQuad> others[2][kSlab][kTeam];
+  __shared__ T of_warps[kThreads / kWarp];
 
   uint32_t rest = blockIdx.x;
   const auto next = [&](uint32_t count) {
@@ -74,8 +73,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const uint32_t top = next(split.tiles) * kTileRows<T>, batch = rest;
   const uint32_t begin = part * split.part_rows,
                  end = lesser(begin + split.part_rows, job.other_rows);
-  const int shift = Recomputes ? 0 : split.quad_shift, quads = 1 << shift,
-            teammate = threadIdx.x % kTeam;
+  const int shift = split.quad_shift, quads = 1 << shift, teammate = threadIdx.x % kTeam;
   const int quad = teammate & (quads - 1), first_row = threadIdx.x / kTeam * kRows;
   const int column = stripe + quad * kQuad;
 
@@ -91,7 +89,9 @@ __global__ void __launch_bounds__(kThreads, 2)
                           !(job.layout == Layout::kTriangle && first - top < kTileRows<T>);
     with_share(first, [&](auto share) {
       const auto copy = [&](int i, int j, int64_t offset, bool is_one, bool present) {
-        start_copy(weights[buffer][j].at + i, gradients + (is_one ? 0 : offset), present);
+        T* weight = weights[buffer][j].at + i;
+        is_one ? void(*weight = present ? __ldg(gradients) : 0)
+               : start_copy(weight, gradients + offset, present);
         if constexpr (kReads) start_copy(scales[buffer][j].at + i, distances + offset, present);
       };
       const auto copy_whole = [&](bool is_one) {
@@ -110,12 +110,12 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
     });
     // A thread copies parts of one row.
-    constexpr int kSize = kQuads * kQuad, kLanes = kThreads / kSlab;
+    constexpr int kLanes = kThreads / kSlab;
     const int j = threadIdx.x / kLanes, c = threadIdx.x % kLanes;
     const T* source = job.other_of<T>(batch) + int64_t{first + j} * job.dim + stripe + c;
     const int columns = first + j < end ? job.dim - int(stripe) - c : 0;
 #pragma unroll
-    for (int n = 0; n < kSize && (kLanes <= kSize || c < kSize); n += kLanes) {
+    for (int n = 0; n < kTileDim; n += kLanes) {
       start_copy(others[buffer][j][0].at + c + n, source + n, n < columns);
     }
   };
@@ -133,35 +133,41 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
 
+  T largest = 0;  // of the tile's coordinates
+  if constexpr (kIsEuclid) {
+#pragma unroll
+    for (int n = 0; n < kRows * kQuad; ++n)
+      largest = fmax(largest, fabs(own[n / kQuad][n % kQuad]));
+    largest = warp_max_distance(largest);
+    if (lane() == 0) of_warps[threadIdx.x / kWarp] = largest;
+    __syncthreads();
+    largest = warp_max_distance(of_warps[lane() % (kThreads / kWarp)]);
+  }
+
   for (uint32_t first = begin, buffer = 0; first < end; first += kSlab, buffer ^= 1) {
     finish_copies();
+    bool may_cancel = false;
     if constexpr (kReads) {
       with_share(first, [&](auto share) {
 #pragma unroll
         for (int n = 0; n < kOwn; ++n) {
           T &weight = weights[buffer][share.j(n)].at[share.i(n)],
             &distance = scales[buffer][share.j(n)].at[share.i(n)];
+          may_cancel |= distance > 0 && distance < largest;
           weight = metric.weight(weight, distance);
           if constexpr (Metric::kUsesScale) distance = metric.scale(distance);
         }
       });
     }
-    __syncthreads();
+    may_cancel = __syncthreads_or(may_cancel);
     if (first + kSlab < end) start(buffer ^ 1, first + kSlab);
     const auto add = [&](int j) {
       const Pack<T, kQuad> other = others[buffer][j][quad];
-      Pairs weight = reinterpret_cast<const Pairs&>(weights[buffer][j].at[first_row]), scale{};
+      Weights weight = reinterpret_cast<const Weights&>(weights[buffer][j].at[first_row]), scale{};
       if constexpr (kReads && Metric::kUsesScale)
-        scale = reinterpret_cast<const Pairs&>(scales[buffer][j].at[first_row]);
+        scale = reinterpret_cast<const Weights&>(scales[buffer][j].at[first_row]);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if constexpr (Recomputes && Metric::kUsesDistance) {
-          static_assert(std::is_same_v<Metric, Euclid>);
-          T sum = 0;
-#pragma unroll
-          for (int c = 0; c < kQuad; ++c) sum = metric.add(sum, own[i][c] - other.at[c]);
-          weight.at[i] = sum == 0 ? 0 : weight.at[i] * rsqrt(sum);
-        }
 #pragma unroll
         for (int c = 0; c < kQuad; ++c) {
           totals[i][c] =
@@ -170,11 +176,32 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
     };
     const int count = lesser<uint32_t>(kSlab, end - first);
-    if (!Recomputes && !Metric::kUsesScale && quads == kTeam && count == kSlab) {
+    const bool is_full = quads == kTeam && count == kSlab;
+    if (kIsEuclid && is_full && !may_cancel) {
+      // No coordinate is larger than a distance, so a term loses nothing by coming in two parts.
+      T sums[kRows] = {};
+#pragma unroll
+      for (int j = 0; j < kSlab; ++j) {
+        const Pack<T, kQuad> other = others[buffer][j][quad];
+        const Weights weight = reinterpret_cast<const Weights&>(weights[buffer][j].at[first_row]);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          sums[i] += weight.at[i];
+#pragma unroll
+          for (int c = 0; c < kQuad; ++c)
+            totals[i][c] = fma(-weight.at[i], other.at[c], totals[i][c]);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+        for (int c = 0; c < kQuad; ++c) totals[i][c] = fma(sums[i], own[i][c], totals[i][c]);
+      }
+    } else if (is_full && !Metric::kUsesScale) {
 #pragma unroll 8
       for (int j = 0; j < kSlab; ++j) add(j);
     } else {
-#pragma unroll(Recomputes ? 2 : 1)
+#pragma unroll 1
       for (int j = teammate >> shift; j < count; j += kTeam >> shift) add(j);
     }
   }
@@ -199,42 +226,42 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <class T>
-__global__ void add_parts_kernel(const T* parts, uint32_t count, int64_t size, T* output) {
-  const int64_t i = global_thread();
-  if (i >= size) return;
-  T total = 0;
-#pragma unroll 8
-  for (uint32_t part = 0; part < count; ++part) total += parts[part * size + i];
-  output[i] = total;
+size_t side_scratch_bytes(const Pull& side) {
+  const uint32_t parts = Split(side, kTileRows<T>).parts;
+  return parts == 1 ? 0 : sizeof(T) * parts * side.batches * side.own_rows * side.dim;
+}
+
+template <class T>
+void pull_side(const Pull& side, void* scratch, Stream stream) {
+  const Split split(side, kTileRows<T>);
+  T* parts = static_cast<T*>(split.parts > 1 ? scratch : side.output);
+  AnyOrder{side.p}.with<T>([&](auto metric) {
+    launch(pull_kernel<T, decltype(metric)>,
+           side.batches * split.tiles * split.parts * split.stripes, kThreads, stream, side, split,
+           metric, parts);
+  });
+  if (split.parts > 1)
+    add_parts(parts, split.parts, side.batches * side.own_rows * side.dim, side.output, stream);
 }
 
 }  // namespace
 
 size_t scratch_bytes(const Pull& job) {
-  return with_scalar(job.is_double, [&](auto scalar) {
-    const uint32_t parts = Split(job, kTileRows<decltype(scalar)>).parts;
-    return parts == 1 ? 0 : sizeof(scalar) * parts * job.batches * job.own_rows * job.dim;
+  if (is_narrow(job)) return narrow_scratch_bytes(job);
+  size_t bytes = 0;
+  job.each_side([&](const Pull& side) {
+    with_scalar(job.is_double, [&](auto scalar) {
+      bytes = greater(bytes, side_scratch_bytes<decltype(scalar)>(side));
+    });
   });
+  return bytes;
 }
 
 void run(const Pull& job, void* scratch, Stream stream) {
-  with_scalar(job.is_double, [&](auto scalar) {
-    using T = decltype(scalar);
-    const Split split(job, kTileRows<T>);
-    T *output = static_cast<T*>(job.output), *parts = scratch ? static_cast<T*>(scratch) : output;
-    AnyOrder{job.p}.with<T>([&](auto metric) {
-      using Metric = decltype(metric);
-      auto kernel = pull_kernel<T, Metric, false>;
-      if constexpr (sizeof(T) == 4 && !Metric::kUsesScale) {
-        if (job.dim <= kQuad) kernel = pull_kernel<T, Metric, true>;
-      }
-      launch(kernel, job.batches * split.tiles * split.parts * split.stripes, kThreads, stream, job,
-             split, metric, parts);
-    });
-    const int64_t size = job.batches * job.own_rows * job.dim;
-    if (scratch)
-      launch(add_parts_kernel<T>, ceil_div(size, kThreads), kThreads, stream, parts, split.parts,
-             size, output);
+  if (is_narrow(job)) return pull_narrow(job, scratch, stream);
+  job.each_side([&](const Pull& side) {
+    with_scalar(job.is_double,
+                [&](auto scalar) { pull_side<decltype(scalar)>(side, scratch, stream); });
   });
 }
 

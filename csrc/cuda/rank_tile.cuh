@@ -34,7 +34,9 @@ class RankTile {
     }
   }
 
-  // Keeps at least the keys up to `last`.
+  __device__ __forceinline__ uint32_t kept() const { return warp_sum(__popc(hits_)); }
+
+  // Keeps the keys up to `last`, and if that is in this tile, its ties too.
   __device__ __forceinline__ void keep_up_to(Key<U> last) {
     const bool ties_lose = last.index() < first_;
     if (ties_lose && last.distance() == 0) hits_ = 0;
@@ -44,7 +46,7 @@ class RankTile {
   // Keeps at least the `wanted` best, with `Groups` groups to a lane.
   template <int Groups>
   __device__ __forceinline__ void thin_out(uint32_t wanted) {
-    if (warp_sum(__popc(hits_)) <= greater<uint32_t>(2 * wanted, kWarp)) return;
+    if (kept() <= greater<uint32_t>(2 * wanted, kWarp)) return;
     U least[Groups];
 #pragma unroll
     for (int n = 0; n < kEach; ++n) {

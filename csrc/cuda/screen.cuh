@@ -6,7 +6,9 @@
 //   sift    lists the points that reach it
 //   rank    tightens the limit over the list, and ranks what is left by exact sums
 //
-// A query with no limit, or with more than its list holds, is unserved: `rank` scans its example.
+// A query with no limit, or with more than its list holds, is unserved. Before `rank`, `rescan`
+// then lists the exact best of each slice of its example. If many are unserved, they share a scan
+// instead.
 #pragma once
 
 #include "core/screen.h"
@@ -25,7 +27,7 @@ struct alignas(16) Probe {
 
 struct alignas(8) Candidate {
   float score;
-  uint32_t place;
+  uint32_t place;  // from a rescan, the position itself
 };
 
 struct Screen {
@@ -35,6 +37,7 @@ struct Screen {
   uint32_t stride;    // the sample has no fewer than one tile in this many
   uint32_t parts;     // blocks that share the tiles of the same queries
   uint32_t capacity;  // of a list
+  uint32_t slices;    // warps that share a rescan
   uint32_t most_queries;
   Span round;
 
@@ -48,13 +51,17 @@ struct Screen {
   uint32_t* counts;  // past `capacity` if it is unserved
   Candidate* lists;  // before the sift, its groups' scores
 
-  uint32_t* unserved;  // how many, in all rounds so far
+  uint32_t* unserved;  // how many in this round, and then which
   bool* left;          // or null; for each 32 queries, whether they are left to a shared scan
 
   Screen(const Search& search, uint32_t largest, bool may_leave, Arena& arena);
 
   __device__ __forceinline__ Candidate* list(uint32_t query) const {
     return lists + size_t{query} * capacity;
+  }
+
+  __device__ __forceinline__ void give_up(uint32_t query) const {
+    unserved[1 + atomicAdd(unserved, 1)] = query;
   }
 
   // The limit that follows from `count` scores of different points, for each team of `Lanes` lanes.

@@ -76,7 +76,7 @@ template <class T>
 __global__ void __launch_bounds__(kPackThreads, sizeof(T) == 4 ? 4 : 1)
     pack_kernel(const __grid_constant__ Search search, const __grid_constant__ Screen screen,
                 uint32_t query_rows, bool at_once) {
-  if (global_thread() == 0 && screen.round.begin == 0) *screen.unserved = 0;
+  if (global_thread() == 0) *screen.unserved = 0;
   const TileProduct& product = screen.product;
   const int64_t first = global_thread() / kWarp * kWarpRows;
   const bool of_queries = first < query_rows;
@@ -134,7 +134,9 @@ Screen::Screen(const Search& search, uint32_t largest, bool may_leave, Arena& ar
   const double balance =
       std::sqrt(double(largest) * lesser(slabs, 16) / (kCostOfListing * witnesses));
   stride = greater(lesser(balance, kMostStride), 1.0);
-  const uint32_t listed = greater<uint32_t>(stride * (5 * witnesses / 2 + 24) + 64, 256);
+  // In more dimensions distances crowd together, and more of them fall within the margin.
+  const uint32_t of_sample = (5 * witnesses / 2 + 24) * (1 + search.dim / 1024.0);
+  const uint32_t listed = greater<uint32_t>(stride * of_sample + 64, 256);
 
   // There must be enough groups and enough blocks. Where the queries pass through shared memory
   // again for each tile, parts also keep those in use few enough for the L2 cache.
@@ -146,6 +148,9 @@ Screen::Screen(const Search& search, uint32_t largest, bool may_leave, Arena& ar
   parts = greater(greater(ceil_div(3 * witnesses, kPartGroups), lesser(resident / blocks, tiles)),
                   lesser(to_balance, tiles / 32));
   capacity = round_up(greater(listed, parts * kPartGroups / 2), kWarp);
+  const int64_t least_slice = greater<int64_t>(16384 / search.dim, 16 * witnesses),
+                most_slices = lesser(capacity / witnesses, 64u);
+  slices = lesser(largest / least_slice + 1, most_slices);
 
   const int64_t query_bytes = slabs * sizeof(uint4[8]) + capacity * sizeof(Candidate);
   const int64_t rounds = ceil_div(search.y.size * query_bytes, kRoundBytes);
@@ -161,7 +166,7 @@ Screen::Screen(const Search& search, uint32_t largest, bool may_leave, Arena& ar
   least_scores = arena.take<float>(most_queries);
   counts = arena.take<uint32_t>(most_queries);
   lists = arena.take<Candidate>(size_t{most_queries} * capacity);
-  unserved = arena.take<uint32_t>(1);
+  unserved = arena.take<uint32_t>(1 + most_queries);
   left = may_leave ? arena.take<bool>(ceil_div(search.y.size, kWarp)) : nullptr;
 }
 

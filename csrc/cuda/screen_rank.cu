@@ -1,13 +1,14 @@
-// The screen's last step: a warp ranks a query's shortlist by the exact formula.
+// The screen's exact steps: a warp ranks a query's shortlist, or rescans a slice for one without.
 #include "cuda/goal.cuh"
 #include "cuda/screen.cuh"
+#include "cuda/start.cuh"
 #include "cuda/warp_list.cuh"
 
 namespace pyg_knn {
 namespace {
 
-// A space, as cuda/space.cuh has them, of the listed points that reach a score. With no list, it
-// has all points of the example.
+// A space, as cuda/space.cuh has them, of the listed points that reach a score. Without
+// `positions`, their places are their positions.
 template <class T>
 class Shortlist {
  public:
@@ -29,15 +30,14 @@ class Shortlist {
         scan_({0, 0}) {}
 
   template <bool QueryPerLane>
-  __device__ __forceinline__ void start(Span span, bool) {
-    scan_ = Scan(list_ ? Span{0, count_} : span);
+  __device__ __forceinline__ void start(Span, bool) {
+    scan_ = Scan({0, count_});
     waiting_ = {0, 0};
   }
 
-  // With a list, these are places in the ring.
+  // These are places in the ring.
   template <class Wants>
   __device__ __forceinline__ Span next(Wants, T) {
-    if (!list_) return scan_.next();
     for (Span tile; waiting_.size() < kWarp && (tile = scan_.next()).size() > 0;) {
       Candidate own{-kInfinity<float>};
       if (lane() < tile.size()) own = list_[tile.begin + lane()];
@@ -55,7 +55,8 @@ class Shortlist {
   __device__ __forceinline__ Pair<T> own_pair(Span tile) const {
     uint32_t position = tile.begin + lane(), id = kNoIndex;
     if (lane() < tile.size()) {
-      if (list_) position = positions_[shared_.ring[position % (2 * kWarp)]];
+      position = shared_.ring[position % (2 * kWarp)];
+      if (positions_) position = positions_[position];
       id = search_.x.id(position);
     }
     return {shared_.rows.find(search_, query_, position, tile.size(), OnlyEuclid{}), id};
@@ -78,11 +79,33 @@ __device__ __forceinline__ bool is_left(const Screen& screen, uint32_t query) {
   constexpr uint32_t kLeastOfWarp = 6, kLeastOfAll = 4096;
   if (!screen.left) return false;
   const uint32_t peer = query / kWarp * kWarp + lane();
-  const bool left = *screen.unserved >= kLeastOfAll &&
-                    __popc(ballot(peer < screen.round.size() &&
-                                  screen.counts[peer] > screen.capacity)) >= kLeastOfWarp;
-  if (peer == query && lane() == 0) screen.left[(screen.round.begin + query) / kWarp] = left;
-  return left;
+  return *screen.unserved >= kLeastOfAll &&
+         __popc(ballot(peer < screen.round.size() && screen.counts[peer] > screen.capacity)) >=
+             kLeastOfWarp;
+}
+
+// The search's points have no ids, so that keys hold positions. Those rank alike within an example.
+template <class T, int PerLane>
+__global__ void __launch_bounds__(kWarp)
+    rescan_kernel(const __grid_constant__ Search search, const __grid_constant__ Screen screen) {
+  __shared__ typename Space<T, 0>::Shared space_memory;
+  __shared__ Key<T> list_memory[WarpList<T, PerLane>::kSharedKeys];
+  const uint32_t tasks = *screen.unserved * screen.slices;
+  for (uint32_t task = blockIdx.x; task < tasks; task += gridDim.x) {
+    const uint32_t query = screen.unserved[1 + task / screen.slices], slice = task % screen.slices;
+    if (is_left(screen, query)) continue;
+    const Span span = screen.probes[query].span;
+    const auto cut = [&](uint64_t n) -> uint32_t {
+      return span.begin + span.size() * n / screen.slices;
+    };
+    Space<T, 0> space(search, Tree{}, screen.round.begin + query, space_memory);
+    Candidate* list = screen.list(query) + slice * screen.witnesses;
+    collect_warp<T, PerLane>(
+        space, {cut(slice), cut(slice + 1)}, Nearest<T>{}, true, screen.witnesses, 0, kNoIndex,
+        list_memory, [&](uint32_t rank, Key<T> key) {
+          list[rank] = {key.index() == kNoIndex ? kNaN<float> : 0, key.index()};
+        });
+  }
 }
 
 template <class T, int PerLane>
@@ -93,20 +116,24 @@ __global__ void __launch_bounds__(kWarp, PerLane < 8 && sizeof(T) == 4 ? 32 : 1)
   __shared__ Key<T> list_memory[WarpList<T, PerLane>::kSharedKeys];
 
   const uint32_t query = blockIdx.x, position = screen.round.begin + query;
-  const uint32_t count = screen.counts[query];
+  const bool is_served = screen.counts[query] <= screen.capacity;
+  const uint32_t count = is_served ? screen.counts[query] : screen.slices * screen.witnesses;
   const Probe probe = screen.probes[query];
-  if (is_left(screen, query)) return;
+  const bool left = is_left(screen, query);
+  if (screen.left && position % kWarp == 0 && lane() == 0) screen.left[position / kWarp] = left;
+  if (left) return;
   const Row row = output.row(search, search.y.id(position));
   const T* own = search.y.row<T>(position, search.dim);
-  const Candidate* list = count <= screen.capacity ? screen.list(query) : nullptr;
+  const Candidate* list = screen.list(query);
   float least = -kInfinity<float>;
-  if (list && count > screen.witnesses + screen.witnesses / 4 + 2) {
+  if (is_served && count > screen.witnesses + screen.witnesses / 4 + 2) {
     float best[4 * PerLane];
     const float limit = screen.limit(probe, count, [&](uint32_t n) { return list[n].score; }, best);
     least = least_score(limit, probe.square);
   }
   const bool finite = probe.span.size() > 0;
-  Shortlist<T> space(search, own, screen.positions, list, count, least, space_memory);
+  Shortlist<T> space(search, own, is_served ? screen.positions : nullptr, list, count, least,
+                     space_memory);
   collect_warp<T, PerLane>(
       space, probe.span, Nearest<T>{}, finite, row.length, finite && search.self == Self::kFirst,
       search.excluded(row.query), list_memory,
@@ -118,6 +145,11 @@ __global__ void __launch_bounds__(kWarp, PerLane < 8 && sizeof(T) == 4 ? 32 : 1)
 void rank(const Search& search, const Screen& screen, const Output& output, Stream stream) {
   with_scalar(search.is_double, [&](auto scalar) {
     using T = decltype(scalar);
+    constexpr int kResidentWarps = 16;
+    Search without_ids = search;
+    without_ids.x.ids = nullptr;
+    launch(screen.witnesses <= 64 ? rescan_kernel<T, 2> : rescan_kernel<T, 8>,
+           kResidentWarps * current_device().multiprocessors, kWarp, stream, without_ids, screen);
     const auto kernel = search.k <= 32   ? rank_kernel<T, 1>
                         : search.k <= 64 ? rank_kernel<T, 2>
                                          : rank_kernel<T, 8>;

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kLimitThreads)
   const bool is_served = is_sifted || probe.span.size() == 0;
   screen.least_scores[query] = is_sifted ? least : kInfinity<float>;
   screen.counts[query] = is_served ? 0 : screen.capacity + 1;
-  if (!is_served) atomicAdd(screen.unserved, 1);
+  if (!is_served) screen.give_up(query);
 }
 
 // scores(which, n), with no register named at run time.
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       if (slots[which] + __popc(hits[which]) > screen.capacity) {
-        if (slots[which] <= screen.capacity) atomicAdd(screen.unserved, 1);
+        if (slots[which] <= screen.capacity) screen.give_up(block.query(which));
         least[which] = kInfinity<float>;
         hits[which] = 0;
       }

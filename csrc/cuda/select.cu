@@ -1,11 +1,12 @@
 // Top-k on CUDA. A tiny row gets a thread. A short one streams through a warp's list, as a kNN
 // query's points do. A longer one gets a block's radix selection. If rows are very long, a bound
 // from a sample first lets the whole GPU cut them down in one read; the block goes back to the row
-// in the rare case that the bound kept too few or too many.
+// in the rare case that the bound kept too few or too many. More keys than a block can sort are
+// sorted in runs, and merged.
 #undef NDEBUG
 #include <cassert>
 
-#include "cuda/block_select.cuh"
+#include "cuda/merge_sort.cuh"
 #include "cuda/rank_tile.cuh"
 #include "cuda/warp_list.cuh"
 
@@ -15,23 +16,20 @@ namespace {
 constexpr int kStreamWarps = 4, kStreamThreads = kStreamWarps * kWarp;
 constexpr uint32_t kMostWarpK = 256, kMostThreadWork = 256, kLeastThreadRows = 4096;
 
-// Additions to one cache line take turns.
-struct alignas(128) Counter {
-  uint32_t value;
-};
-
 template <class Raw>
 struct Plan {
   using U = Rank<Raw>;
   static constexpr uint32_t kSamples = BlockSelect<U>::kRoom;
 
   uint32_t longest_of_warp = 0;  // zero if warps take no rows
-  uint32_t capacity = 0;         // for a row's survivors; zero without a sample
+  bool samples = false;
+  bool merges;
+  uint32_t capacity = 0;  // for a row's survivors
   Key<U>* bounds;
   Counter* counts;
-  Key<U>* survivors;
+  Key<U>*survivors, *spare;
 
-  Plan(const Selection& s, Arena& arena) {
+  Plan(const Selection& s, Arena& arena) : merges(s.k > BlockSelect<U>::kRoom) {
     const int64_t typical = s.ptr ? s.length / s.rows : s.length;
     // A warp may have a row that is as long as its share of all of them.
     constexpr int64_t kBusyWarps = 1024, kShortRow = 4096;
@@ -40,16 +38,20 @@ struct Plan {
       longest_of_warp = s.ptr ? lesser<int64_t>(longest, s.length) + 1 : s.length;
       return;
     }
-    if (typical < 8 * kSamples) return;
     // A ragged row may be a few times the typical one.
     const int64_t size = s.ptr ? lesser<int64_t>(4 * typical, s.length) : typical;
-    const double taken = rank_in_sample(s.k, size);
-    const double most = (taken + 6 * std::sqrt(taken) + 8) * size / kSamples;
-    if (most > size / 4) return;
-    capacity = most;
+    samples = typical >= 8 * kSamples;
+    if (samples) {
+      const double taken = rank_in_sample(lesser<int64_t>(s.k, size), size);
+      const double most = (taken + 6 * std::sqrt(taken) + 8) * size / kSamples;
+      capacity = lesser<double>(most + RankTile<Raw>::kSize, size);
+    }
+    if (merges) capacity = greater(capacity, s.k);
+    if (capacity == 0) return;
     bounds = arena.take<Key<U>>(s.rows);
     counts = arena.take<Counter>(s.rows);
     survivors = arena.take<Key<U>>(s.rows * capacity);
+    spare = arena.take<Key<U>>(merges * s.rows * capacity);
   }
 
   // A sample is the best of this many neighbours, which come in the same read.
@@ -117,7 +119,9 @@ __global__ void __launch_bounds__(kSelectThreads)
   __shared__ BlockSelect<U> block;
   const SelectedRow<Raw> row(s, blockIdx.x);
   Key<U> bound = no_key<U>();
-  if (row.size >= kSamples) {
+  const uint32_t least =
+      row.size < kSamples ? kSamples : Plan<Raw>::rank_in_sample(row.wanted, row.size);
+  if (least < kSamples) {
     // One from each stretch of the row, at a place that follows no pattern.
     const uint32_t run = Plan<Raw>::run_length(s.k, row.size),
                    places = row.size / kSamples - run + 1;
@@ -139,7 +143,6 @@ __global__ void __launch_bounds__(kSelectThreads)
 #pragma unroll
     for (int n = 0; n < kOwn; ++n) block.keys[n * kSelectThreads + threadIdx.x] = best[n];
     __syncthreads();
-    const uint32_t least = lesser(Plan<Raw>::rank_in_sample(row.wanted, row.size), kSamples);
     bound = block.kth(least);
   }
   if (threadIdx.x > 0) return;
@@ -161,13 +164,16 @@ __global__ void __launch_bounds__(kStreamThreads)
   for (int64_t first = warp % parts * kSize; first < row.size; first += parts * kSize) {
     RankTile<Raw> tile(row, s.ranking<Raw>(), first);
     tile.keep_up_to(bound);
+    // Some ties may pass the bound, but what is kept is still all keys up to some key.
+    const uint32_t count = tile.kept();
+    if (count == 0) continue;
+    uint32_t slot = from_lane(lane() == 0 ? atomicAdd(&plan.counts[number].value, count) : 0, 0);
+    if (slot > plan.capacity || count > plan.capacity - slot) return;
     tile.each_kept([&](Key<U> key) {
-      const bool kept = key.index() != kNoIndex && !(bound < key);
+      const bool kept = key.index() != kNoIndex;
       const uint32_t lanes = ballot(kept);
-      uint32_t slot = 0;
-      if (lane() == 0 && lanes) slot = atomicAdd(&plan.counts[number].value, __popc(lanes));
-      slot = from_lane(slot, 0) + rank_among(lanes);
-      if (kept && slot < plan.capacity) plan.survivors[size_t{number} * plan.capacity + slot] = key;
+      if (kept) plan.survivors[size_t{number} * plan.capacity + slot + rank_among(lanes)] = key;
+      slot += __popc(lanes);
     });
   }
 }
@@ -189,36 +195,41 @@ __global__ void __launch_bounds__(kSelectThreads)
   const auto row = checked_row<Raw>(s, number);
   if (plan.longest_of_warp && row.size <= plan.longest_of_warp) return;
 
-  const bool sorts = s.k <= block.kRoom;
+  const uint32_t survived = plan.samples ? plan.counts[number].value : 0;
+  const bool has_survivors = row.wanted <= survived && survived <= plan.capacity;
+  if (plan.merges && plan.samples && has_survivors) return;
+  Key<U>* survivors = plan.survivors + number * plan.capacity;
   const auto choose = [&](uint32_t count, auto key_at) {
     // The network takes no more steps for these.
-    const uint32_t most = sorts ? 1u << (32 - __clz(greater(row.wanted, 64u) - 1)) : row.wanted;
+    const uint32_t most =
+        plan.merges ? row.wanted : 1u << (32 - __clz(greater(row.wanted, 64u) - 1));
     const Key<U> last = block.bound(count, row.wanted, most, key_at);
     return block.gather(count, last, key_at, [&](uint32_t slot, Key<U> key) {
-      sorts ? void(block.keys[slot] = key) : row.write(s, slot, key.index());
+      plan.merges ? survivors[slot] = key : block.keys[slot] = key;
     });
   };
-  const uint32_t survived = plan.capacity ? plan.counts[number].value : 0;
-  const Key<U>* survivors = plan.survivors + number * plan.capacity;
   const auto ranking = s.ranking<Raw>();
   const uint32_t chosen =
-      row.wanted <= survived && survived <= plan.capacity
-          ? choose(survived, [&](uint32_t n) { return survivors[n]; })
-          : choose(row.size, [&](uint32_t n) { return ranking.key(row.values, n); });
-  if (sorts) block.sort(chosen);
-  for (int64_t slot = (sorts ? 0 : row.wanted) + threadIdx.x; slot < s.k; slot += kSelectThreads) {
-    row.write(s, slot, slot < row.wanted ? block.keys[slot].index() : 0);
+      has_survivors ? choose(survived, [&](uint32_t n) { return survivors[n]; })
+                    : choose(row.size, [&](uint32_t n) { return ranking.key(row.values, n); });
+  if (plan.merges) {
+    if (threadIdx.x == 0) plan.counts[number].value = chosen;
+    return;
+  }
+  block.sort(chosen);
+  for (uint32_t slot = threadIdx.x; slot < s.k; slot += kSelectThreads) {
+    row.write(s, slot, block.keys[slot].index());
   }
 }
 
 template <class Raw>
-Selected select(const Selection& s, void* scratch, Stream stream) {
+void select(const Selection& s, void* scratch, Stream stream) {
   Arena arena(scratch);
   const Plan<Raw> plan(s, arena);
   int64_t blocks = s.rows;
   if (!s.ptr && uint64_t{s.length} * s.k <= kMostThreadWork && s.rows >= kLeastThreadRows) {
-    launch(thread_select_kernel<Raw>, ceil_div(s.rows, kStreamThreads), kStreamThreads, stream, s);
-    return Selected::kInOrder;
+    return launch(thread_select_kernel<Raw>, ceil_div(s.rows, kStreamThreads), kStreamThreads,
+                  stream, s);
   }
   if (plan.longest_of_warp) {
     const auto kernel = s.k <= 32    ? warp_select_kernel<Raw, 1>
@@ -226,14 +237,15 @@ Selected select(const Selection& s, void* scratch, Stream stream) {
                                      : warp_select_kernel<Raw, 8>;
     launch(kernel, ceil_div(s.rows, kStreamWarps), kStreamThreads, stream, s, plan.longest_of_warp);
     blocks = s.length > plan.longest_of_warp ? ceil_div(s.length, plan.longest_of_warp) : 0;
-  } else if (plan.capacity) {
+  } else if (plan.samples) {
     const int64_t parts = ceil_div(s.ptr ? s.length / s.rows : s.length, RankTile<Raw>::kSize);
     launch(sample_bound_kernel<Raw>, s.rows, kSelectThreads, stream, s, plan);
     launch(cut_down_kernel<Raw>, ceil_div(s.rows * parts, kStreamWarps), kStreamThreads, stream, s,
            plan, parts);
   }
   launch(block_select_kernel<Raw>, blocks, kSelectThreads, stream, s, plan);
-  return s.k <= BlockSelect<Rank<Raw>>::kRoom ? Selected::kInOrder : Selected::kInAnyOrder;
+  if (plan.merges)
+    write_in_order<Raw>(s, {plan.survivors, plan.counts, plan.capacity}, plan.spare, stream);
 }
 
 }  // namespace
@@ -244,9 +256,9 @@ size_t scratch_bytes(const Selection& selection) {
   return arena.used();
 }
 
-Selected run(const Selection& selection, void* scratch, Stream stream) {
-  return with_raw(selection.bytes,
-                  [&](auto raw) { return select<decltype(raw)>(selection, scratch, stream); });
+bool run(const Selection& selection, void* scratch, Stream stream) {
+  with_raw(selection.bytes, [&](auto raw) { select<decltype(raw)>(selection, scratch, stream); });
+  return true;
 }
 
 }  // namespace pyg_knn

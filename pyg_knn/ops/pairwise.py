@@ -18,9 +18,6 @@ from pyg_knn.ops.distance import slopes
 from pyg_knn.ops.groups import allocate
 from pyg_knn.ops.library import define_differentiable
 
-# In the order of Layout in csrc/core/pairs.h.
-BY_OWN, BY_OTHER, TRIANGLE = range(3)
-
 _KERNEL_DTYPES = (torch.float32, torch.float64)
 
 # A second derivative works on this many differences at a time.
@@ -103,29 +100,28 @@ def _result_shape(own: Tensor, other: Tensor | None) -> list[int]:
     return [*shape[:-1], theirs[-2]]
 
 
-def _sizes(x1: Tensor, x2: Tensor, p: float) -> tuple[int, int, int, int]:
-    """The batches, the rows of each and the dimension, for shapes that suit each other."""
-    if x1.dtype is not x2.dtype or x1.dtype not in _KERNEL_DTYPES:
-        raise TypeError(f"the points must be float32 or float64 (got {x1.dtype}, {x2.dtype})")
-    if x1.device != x2.device:
-        raise ValueError(f"'x1' is on {x1.device}, but 'x2' is on {x2.device}")
-    *batch, rows, dim = x1.shape
-    batches, columns = prod(batch), x2.shape[-2]
-    if not p >= 0 or batches | rows | columns | dim > checks.MOST_POINTS:
+def _fields(a: Tensor, b: Tensor, p: float, is_triangle: bool) -> tuple[Any, ...]:
+    """The Pairs of csrc/core/pairs.h, for contiguous points whose shapes suit each other."""
+    dtype = a.dtype
+    if b.dtype is not dtype or dtype not in _KERNEL_DTYPES:
+        raise TypeError(f"the points must be float32 or float64 (got {dtype}, {b.dtype})")
+    if a.device != b.device:
+        raise ValueError(f"'x1' is on {a.device}, but 'x2' is on {b.device}")
+    *batch, rows, dim = a.shape
+    sizes = (prod(batch), rows, b.shape[-2], dim)
+    if not p >= 0 or max(sizes) > checks.MOST_POINTS:
         checks.check_order(p)
-        raise ValueError(f"a side of {list(x1.shape)} or {list(x2.shape)} passes 2^31 - 1")
-    return batches, rows, columns, dim
+        raise ValueError(f"a side of {list(a.shape)} or {list(b.shape)} passes 2^31 - 1")
+    return a.data_ptr(), b.data_ptr(), *sizes, dtype is torch.float64, p, is_triangle
 
 
 def _distances_kernel(backend: Backend, x1: Tensor, p: float, x2: Tensor | None) -> Tensor:
-    shape = _result_shape(x1, x2)
-    size, a = prod(shape), x1.contiguous()
-    b, layout = (a, TRIANGLE) if x2 is None else (x2.contiguous(), BY_OWN)
-    sizes = _sizes(a, b, p)
-    distances = allocate(a, shape, a.dtype, size)
-    if size == 0 or sizes[3] == 0:
+    shape, a = _result_shape(x1, x2), x1.contiguous()
+    b = a if x2 is None else x2.contiguous()
+    fields = _fields(a, b, p, x2 is None)
+    distances = allocate(a, shape, a.dtype, prod(shape))
+    if 0 in shape or a.shape[-1] == 0:
         return distances.zero_()
-    fields = (a.data_ptr(), b.data_ptr(), *sizes, a.dtype is torch.float64, p, layout)
     backend.kernels.distances(fields, distances.data_ptr(), backend.stream())
     return distances
 
@@ -140,40 +136,24 @@ def _pull_kernel(
     distances: Tensor,
 ) -> list[Tensor]:
     """The gradients of those of `x1` and `x2` that are `wanted`."""
-    shape, dtype, a = (*_result_shape(x1, x2),), x1.dtype, x1.contiguous()
+    shape, a = (*_result_shape(x1, x2),), x1.contiguous()
     b = a if x2 is None else x2.contiguous()
-    batches, rows, columns, dim = _sizes(a, b, p)
+    fields = _fields(a, b, p, x2 is None)
     if not (
         gradient.shape == distances.shape == shape
-        and gradient.dtype is distances.dtype is dtype
+        and gradient.dtype is distances.dtype is a.dtype
         and gradient.device == distances.device == a.device
     ):
-        raise ValueError(f"the gradient and the distances must be {dtype} of shape {list(shape)}")
-    if 0 in shape or dim == 0:
-        return [torch.zeros_like(points) for points in compress((a, b), wanted)]
+        raise ValueError(f"the gradient and the distances must be {a.dtype} of shape {list(shape)}")
+    results = [*map(torch.empty_like, compress((a, b), wanted))]
+    if 0 in shape or a.shape[-1] == 0:
+        return [result.zero_() for result in results]
     is_one = not any(gradient.stride())  # as the gradient of a sum is
     gradient, distances = gradient if is_one else gradient.contiguous(), distances.contiguous()
-    arrays, results = (gradient.data_ptr(), distances.data_ptr(), is_one), []
-    sides = (
-        (a, b, rows, columns, TRIANGLE if x2 is None else BY_OWN),
-        (b, a, columns, rows, BY_OTHER),
-    )
-    for own, other, n, m, layout in compress(sides, wanted):
-        results.append(result := torch.empty_like(own))
-        fields = (
-            own.data_ptr(),
-            other.data_ptr(),
-            batches,
-            n,
-            m,
-            dim,
-            dtype is torch.float64,
-            p,
-            layout,
-        )
-        backend.kernels.pull(
-            fields, *arrays, result.data_ptr(), backend.allocator, backend.stream()
-        )
+    first = results[0].data_ptr() if wanted[0] else 0
+    second = results[-1].data_ptr() if wanted[1] and x2 is not None else 0
+    arrays = (gradient.data_ptr(), distances.data_ptr(), is_one, first, second)
+    backend.kernels.pull(fields, *arrays, backend.allocator, backend.stream())
     return results
 
 

@@ -12,9 +12,6 @@ from pyg_knn.ops.groups import allocate, as_index, check_range
 
 LONGEST_ROW = 2**32 - 2
 
-# In the order of Selected in csrc/core/selection.h.
-BAD_PTR, IN_ORDER, IN_ANY_ORDER = range(3)
-
 # The bytes, the fraction bits and the lack of a sign of each type that the kernels take.
 FORMATS = {
     torch.float16: (2, 10, False),
@@ -25,7 +22,6 @@ FORMATS = {
     **{dtype: (dtype.itemsize, 0, True) for dtype in (torch.uint16, torch.uint32, torch.uint64)},
 }
 BYTES = (torch.bool, torch.uint8, torch.int8)
-SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def check_values(name: str, values: Tensor) -> None:
@@ -51,11 +47,11 @@ def _check_offsets(ptr: Tensor, size: int) -> None:
 
 
 def select(
-    backend: Backend, values: Tensor, ptr: Tensor | None, k: int, largest: bool, in_order: bool
+    backend: Backend, values: Tensor, ptr: Tensor | None, k: int, largest: bool
 ) -> tuple[Tensor, Tensor]:
     """Along the last dimension. A ptr cuts that into rows, and then there is no other."""
     if values.dtype in BYTES:
-        best, indices = select(backend, values.short(), ptr, k, largest, in_order)
+        best, indices = select(backend, values.short(), ptr, k, largest)
         return best.to(values.dtype), indices
     *shape, length = values.shape
     if not 0 <= k <= LONGEST_ROW or length > LONGEST_ROW:
@@ -71,42 +67,8 @@ def select(
         return best, indices
     values = values.contiguous()
     fields = (values.data_ptr(), address(ptr), rows, length, k, *FORMATS[values.dtype], largest)
-    outcome = backend.kernels.select(
-        fields, best.data_ptr(), indices.data_ptr(), backend.allocator, backend.stream()
-    )
-    if outcome == IN_ANY_ORDER:
-        return _put_in_order(best, indices, largest, in_order)
-    if outcome == BAD_PTR and ptr is not None:
+    outputs = (best.data_ptr(), indices.data_ptr())
+    is_right = backend.kernels.select(fields, *outputs, backend.allocator, backend.stream())
+    if not is_right and ptr is not None:
         _check_offsets(ptr, length)
     return best, indices
-
-
-def _put_in_order(
-    best: Tensor, indices: Tensor, largest: bool, by_value: bool
-) -> tuple[Tensor, Tensor]:
-    """By index, which is the same in every run, and then perhaps by value. Padding stays last."""
-    bits = best.view(SIGNED[best.itemsize])
-    order = indices.where(indices >= 0, LONGEST_ROW).argsort()
-    bits, indices = bits.gather(-1, order), indices.gather(-1, order)
-    if by_value:
-        ranks = _ranks(bits.view(best.dtype), largest)
-        order = ranks.where(indices >= 0, torch.iinfo(ranks.dtype).max).argsort(stable=True)
-        bits, indices = bits.gather(-1, order), indices.gather(-1, order)
-    return bits.view(best.dtype), indices
-
-
-def _ranks(values: Tensor, largest: bool) -> Tensor:
-    """Signed integers, lower for better values. On CUDA, torch's sort tells NaNs apart by sign."""
-    bits = values.view(SIGNED[values.itemsize])
-    limits = torch.iinfo(bits.dtype)
-    if values.is_floating_point():
-        bits = bits.where(bits >= 0, -(bits & limits.max)).masked_fill(values.isnan(), limits.max)
-    elif not values.dtype.is_signed:
-        bits = bits ^ limits.min
-    return ~bits if largest else bits
-
-
-def select_by_sorting(values: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """As `select`, for a k so large that torch's sort of whole rows is quicker."""
-    indices = _ranks(values, largest).argsort(stable=True)[..., :k].contiguous()
-    return values.view(SIGNED[values.itemsize]).gather(-1, indices).view(values.dtype), indices

@@ -15,10 +15,7 @@ from pyg_knn.ops import checks
 from pyg_knn.ops.checks import Ptr, as_count, as_tensor
 from pyg_knn.ops.groups import along, as_index, group_count, resized
 from pyg_knn.ops.library import define_differentiable, dynamic_size
-from pyg_knn.ops.selection import FORMATS, as_offsets, check_values, select, select_by_sorting
-
-# On a GPU, one block selects for a row and torch sorts the result. Past this k that is slower.
-_MOST_SELECTED = 2**17
+from pyg_knn.ops.selection import as_offsets, check_values, select
 
 
 def topk(
@@ -33,7 +30,7 @@ def topk(
     """As `torch.topk`, with ties going to the lowest index. Returns `(values, indices)`.
 
     With `payload`, which broadcasts to `input`, the chosen values' payloads come in place of their
-    indices. With `flat_indices`, indices into `input.flatten()` do.
+    indices. With `flat_indices`, indices into `input.flatten()` do. `sorted` changes nothing.
 
     >>> values, indices = topk(torch.tensor([1.0, 3.0, 2.0, 3.0]), 3)
     >>> values, indices
@@ -47,7 +44,7 @@ def topk(
     dim %= dims
     if payload is not None:
         payload = _as_payload(payload, input, flat_indices)
-    values, indices = _topk(input, as_count("k", k), dim, bool(largest), bool(sorted))
+    values, indices = _topk(input, as_count("k", k), dim, bool(largest))
     if payload is not None:
         indices = payload.gather(dim, indices)
     elif flat_indices and input.dim() > 1:
@@ -116,24 +113,17 @@ def _check_topk(input: Tensor, k: int, dim: int) -> None:
 
 
 def _topk_kernel(
-    backend: Backend, input: Tensor, k: int, dim: int, largest: bool, in_order: bool
+    backend: Backend, input: Tensor, k: int, dim: int, largest: bool
 ) -> tuple[Tensor, Tensor]:
     _check_topk(input, k, dim)
     if not input.dim():
         return input.clone(), input.new_zeros((), dtype=torch.int64)
     is_last = dim == input.dim() - 1
     rows = input if is_last else input.movedim(dim, -1)
-    if k > 2048 and input.is_cuda and input.dtype in FORMATS and _sorts_whole(k, rows.shape[-1]):
-        values, indices = select_by_sorting(rows, k, largest)
-    else:
-        values, indices = select(backend, rows, None, k, largest, in_order)
+    values, indices = select(backend, rows, None, k, largest)
     if is_last:
         return values, indices
     return values.movedim(-1, dim).contiguous(), indices.movedim(-1, dim).contiguous()
-
-
-def _sorts_whole(k: int, size: int) -> bool:
-    return k > max(4096, size // 4) or k > max(_MOST_SELECTED, size // 64)
 
 
 def _topk_fake(input: Tensor, k: int, dim: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -149,7 +139,7 @@ def _segment_kernel(
         raise ValueError(f"'src' must have one dimension (got shape {list(src.shape)})")
     if index is None:
         ptr = torch.tensor([0, len(src)], device="cpu") if ptr is None else ptr
-        return select(backend, src, as_offsets(ptr, src), k, largest, True)
+        return select(backend, src, as_offsets(ptr, src), k, largest)
     if ptr is not None:
         raise ValueError("give 'index' or 'ptr', not both")
     index = as_index("index", index, src.device, len(src))
@@ -159,7 +149,7 @@ def _segment_kernel(
         index, order = index.sort(stable=True)
         src = src[order]
     ptr = torch.searchsorted(index, torch.arange(groups + 1, device=src.device))
-    values, indices = select(backend, src, ptr, k, largest, True)
+    values, indices = select(backend, src, ptr, k, largest)
     return values, indices if order is None else order[indices].masked_fill_(indices < 0, -1)
 
 
@@ -194,7 +184,7 @@ class _Chosen(Function):
 
 
 _topk = define_differentiable(
-    "topk(Tensor input, SymInt k, int dim, bool largest, bool sorted) -> (Tensor, Tensor)",
+    "topk(Tensor input, SymInt k, int dim, bool largest) -> (Tensor, Tensor)",
     _topk_kernel,
     _topk_fake,
     lambda below, input, *rest: _Chosen.apply(input, below(input, *rest), rest[1]),

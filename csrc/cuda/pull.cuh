@@ -1,0 +1,39 @@
+// What the two kernels for the derivative of all distances share.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
+
+namespace pyg_knn {
+
+inline constexpr int kNarrowDim = 4;
+
+inline bool is_narrow(const Pull& job) { return !job.is_double && job.dim <= kNarrowDim; }
+size_t narrow_scratch_bytes(const Pull& job);
+void pull_narrow(const Pull& job, void* scratch, Stream stream);
+
+// A warp takes neighbouring values, and the warps of a block share out the parts.
+template <class T>
+__global__ void add_parts_kernel(const T* parts, uint32_t count, int64_t size, T* output) {
+  __shared__ T totals[kWarp][kWarp];
+  const int64_t i = global_thread();
+  T total = 0;
+#pragma unroll 8
+  for (uint32_t part = threadIdx.y; i < size && part < count; part += blockDim.y)
+    total += parts[part * size + i];
+  totals[threadIdx.y][threadIdx.x] = total;
+  __syncthreads();
+  if (threadIdx.y > 0 || i >= size) return;
+  for (uint32_t warp = 1; warp < blockDim.y; ++warp) total += totals[warp][threadIdx.x];
+  output[i] = total;
+}
+
+// `parts` is [count, size]. The order of the additions is fixed.
+template <class T>
+void add_parts(const T* parts, uint32_t count, int64_t size, void* output, Stream stream) {
+  const dim3 threads(kWarp, lesser<int64_t>(ceil_div(count, 8), kWarp));
+  launch(add_parts_kernel<T>, ceil_div(size, kWarp), threads, stream, parts, count, size,
+         static_cast<T*>(output));
+}
+
+}  // namespace pyg_knn
