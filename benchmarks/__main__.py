@@ -24,8 +24,8 @@ def chosen_cases(kind: str, options: argparse.Namespace) -> list[str]:
     is_whole = not options.cases or kind in options.cases
 
     def is_quick(case: workloads.Case) -> bool:
-        most = 10**6 if case.dim <= 4 else 10**4
-        return kind != "knn" or options.device.type == "cuda" or case.size <= most
+        most = 10**6 if case.dim <= 4 else 20_000
+        return not kind.startswith("knn") or options.device.type == "cuda" or case.size <= most
 
     return [
         f"{kind}/{name}"

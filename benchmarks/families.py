@@ -4,6 +4,8 @@ from . import fps, knn, layer, pairwise, radius, scatter, tiny, topk
 
 FAMILIES = {
     "knn": knn.FAMILY,
+    "knn_wide": knn.WIDE_FAMILY,
+    "knn_paths": knn.PATHS_FAMILY,
     "radius": radius.FAMILY,
     "tiny": tiny.FAMILY,
     "periodic": radius.PERIODIC_FAMILY,

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 import pyg_knn
+from pyg_knn.ops import search
 
-from .measure import Contender, Family, collated, ragged, sampled_rows, too_many_pairs
+from .measure import Contender, Entry, Family, collated, ragged, sampled_rows, too_many_pairs
 from .workloads import Case
 
 
@@ -102,7 +103,7 @@ def faiss(points: Tensor, case: Case) -> Contender | None:
 
 
 def _torch(points: Tensor, case: Case) -> Contender | None:
-    if case.dim <= 4 or too_many_pairs(points):
+    if too_many_pairs(points):
         return None
     blocks = points.split(max(1, 2**28 // (len(points) * case.size)), dim=1)
     return Contender(
@@ -160,11 +161,41 @@ def jztree(points: Tensor, case: Case) -> Contender | None:
     return Contender(lambda: jax.block_until_ready(contender.run()), contender.answer)
 
 
+def forced(tree: bool, screen: bool) -> Entry:
+    def entry(points: Tensor, case: Case) -> Contender | None:
+        if tree and points.is_cuda and case.dim > 8:
+            return None
+        contender = function(points, case)
+
+        def run() -> Tensor:
+            search.forced_path = (tree, True, screen)
+            try:
+                return contender.run()
+            finally:
+                search.forced_path = None
+
+        return Contender(run, contender.answer)
+
+    return entry
+
+
 FAMILY = Family(
     {"knn_graph": function, "knn_table": table, "KNNGraph": transform},
+    {"cpu": [pykdtree, scipy, faiss, pyg_lib], "cuda": [pykeops, flashlib, jztree, pyg_lib]},
+    check,
+)
+WIDE_FAMILY = Family(
+    FAMILY.ours,
+    {"cpu": [pykdtree, faiss, _torch, pyg_lib], "cuda": [pykeops, flashlib, _torch, pyg_lib]},
+    check,
+)
+PATHS_FAMILY = Family(
     {
-        "cpu": [pykdtree, scipy, faiss, _torch, pyg_lib],
-        "cuda": [pykeops, flashlib, jztree, _torch, pyg_lib],
+        "knn_graph": function,
+        "tree": forced(True, False),
+        "scan": forced(False, False),
+        "screen": forced(False, True),
     },
+    {"cpu": [], "cuda": []},
     check,
 )

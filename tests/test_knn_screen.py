@@ -89,6 +89,7 @@ def test_every_slab_count(screen_device, dim):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_k(device, k, dtype):
     x = torch.randn(9000 if device == "cuda" else 2000, 24, dtype=dtype, device=device)
+    x[::700] *= 1e6
     torch.testing.assert_close(knn_table(x, x, k), scanned(knn_table, x, x, k), rtol=0, atol=0)
 
 
@@ -114,6 +115,20 @@ def test_few_queries_of_many_points(device):
 def test_points_that_start_anywhere(screen_device):
     x = torch.randn(1 + 300 * 32, device=screen_device)[1:].view(300, 32)
     assert knn_graph(x, 4).cpu().equal(brute_graph(x, 4))
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_cuda_graph_replays_on_points_that_defeat_the_screen():
+    x = torch.randn(6000, 80, device="cuda")
+    ptr, graph = torch.tensor([0, 1000, 6000], device="cuda"), torch.cuda.CUDAGraph()
+    knn_table(x, x, 5, ptr_x=ptr, ptr_y=ptr)
+    with torch.cuda.graph(graph):
+        index, _ = knn_table(x, x, 5, ptr_x=ptr, ptr_y=ptr)
+    for shape in ("tight_clusters", "outlier", "gauss"):
+        x.copy_(FEATURES[shape](6000, 80))
+        graph.replay()
+        assert index.equal(scanned(knn_table, x, x, 5, ptr_x=ptr, ptr_y=ptr)[0])
 
 
 @pytest.mark.cuda

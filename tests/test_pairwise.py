@@ -139,6 +139,14 @@ def test_the_diagonal_is_zero_with_finite_derivatives(device, p):
     assert not found.diagonal().any() and first.isfinite().all() and second.isfinite().all()
 
 
+@pytest.mark.parametrize("scale", [1e-42, 1e-29, 1e36])
+def test_the_least_difference_has_a_sign(device, scale):
+    a, b = (
+        (points(n, 64, torch.float32, device).detach() * scale).requires_grad_() for n in (40, 128)
+    )
+    assert_gradients(cdist(a, b, 1), torch_cdist(1), (a, b))
+
+
 @pytest.mark.parametrize("rows", [25, 26])
 def test_nearby_points_do_not_cancel(device, rows):
     a = torch.full((rows, 1), 10000.0, device=device)

@@ -51,21 +51,34 @@ PYG_KNN_INLINE V cosine_bound(V sum, V query_first) {
   return lesser(cosine_sum(sum, query_first), V{} + 2);
 }
 
+// A team shares out a vector's coordinates, a member to each of kSize in a row. This one is alone.
+struct Solo {
+  static constexpr int kSize = 1;
+
+  PYG_KNN_INLINE int member() const { return 0; }
+  PYG_KNN_INLINE double largest(double own) const { return own; }
+  PYG_KNN_INLINE double add_terms(double sum, double own) const { return add_term(sum, own); }
+};
+
 // Dividing by the largest coordinate first avoids overflow, and gives parallel vectors the same
 // unit vector bit for bit. A non-finite vector stays non-finite.
-template <class T>
-PYG_KNN_INLINE void to_unit_vector(const T* vector, int dim, T* unit) {
+PYG_KNN_EITHER_SIDE
+template <class T, class Team = Solo>
+PYG_KNN_INLINE void to_unit_vector(const T* vector, int dim, T* unit, Team team = {}) {
   double largest = 0, sum = 0;
-  for (int c = 0; c < dim; ++c) {
+  for (int c = team.member(); c < dim; c += Team::kSize) {
     largest = is_finite(vector[c]) ? greater<double>(std::fabs(vector[c]), largest) : kNaN<double>;
   }
+  largest = team.largest(largest);
   if (largest == 0) {
-    for (int c = 0; c < dim; ++c) unit[c] = c == 0 ? kZeroVectorMark : 0;
+    for (int c = team.member(); c < dim; c += Team::kSize) unit[c] = c == 0 ? kZeroVectorMark : 0;
     return;
   }
-  for (int c = 0; c < dim; ++c) sum = add_term(sum, vector[c] / largest);
+  for (int c = team.member(); c - team.member() < dim; c += Team::kSize) {
+    sum = team.add_terms(sum, c < dim ? vector[c] / largest : 0);
+  }
   const double norm = std::sqrt(sum);
-  for (int c = 0; c < dim; ++c) unit[c] = T(vector[c] / largest / norm);
+  for (int c = team.member(); c < dim; c += Team::kSize) unit[c] = T(vector[c] / largest / norm);
 }
 
 }  // namespace pyg_knn

@@ -6,6 +6,7 @@
 
 #include "cuda/device.h"
 #include "cuda/offsets.cuh"
+#include "cuda/warp.cuh"
 
 namespace pyg_knn {
 namespace {
@@ -47,10 +48,25 @@ __global__ void row_lengths_kernel(Search search, int64_t* lengths) {
       search.row_length(search.x.span_of(search.y.example_at(position)));
 }
 
-template <class T>
+// The lanes read a long vector together, and add its terms in order.
+struct WholeWarp {
+  static constexpr int kSize = kWarp;
+
+  __device__ int member() const { return lane(); }
+  __device__ double largest(double own) const {
+    return any_lane(own != own) ? kNaN<double> : warp_max_distance(own);
+  }
+  __device__ double add_terms(double sum, double own) const {
+#pragma unroll
+    for (int other = 0; other < kWarp; ++other) sum = add_term(sum, from_lane(own, other));
+    return sum;
+  }
+};
+
+template <class T, class Team>
 __global__ void unit_vectors_kernel(const T* vectors, T* units, int64_t count, int dim) {
-  const int64_t i = global_thread();
-  if (i < count) to_unit_vector(vectors + i * dim, dim, units + i * dim);
+  const int64_t i = global_thread() / Team::kSize;
+  if (i < count) to_unit_vector(vectors + i * dim, dim, units + i * dim, Team{});
 }
 
 // A `team` of threads for each atom.
@@ -134,8 +150,10 @@ void unit_vectors(const void* vectors, void* units, int64_t count, int dim, bool
                   Stream stream) {
   with_scalar(is_double, [&](auto scalar) {
     using T = decltype(scalar);
-    launch(unit_vectors_kernel<T>, ceil_div(count, kThreads), kThreads, stream,
-           static_cast<const T*>(vectors), static_cast<T*>(units), count, dim);
+    const int team = dim < kWarp ? 1 : kWarp;
+    launch(team == 1 ? unit_vectors_kernel<T, Solo> : unit_vectors_kernel<T, WholeWarp>,
+           ceil_div(count * team, kThreads), kThreads, stream, static_cast<const T*>(vectors),
+           static_cast<T*>(units), count, dim);
   });
 }
 

@@ -48,13 +48,25 @@ struct Share {
   __device__ __forceinline__ int j(int n) const { return ByOwn ? place(n) : line(n); }
 };
 
+// 0, 1/2 or 1 by the sign, in one instruction, for a difference of values that are not extreme.
+__device__ __forceinline__ float step_of(float difference) {
+  asm("fma.rn.sat.f32 %0, %0, 0f7e800000, 0f3f000000;" : "+f"(difference));
+  return difference;
+}
+
+__device__ __forceinline__ bool is_extreme(float value) {
+  return value != 0 && !(0x1p-100f < fabsf(value) && is_finite(value));
+}
+
 template <class T, class Metric>
 __global__ void __launch_bounds__(kThreads, 2)
     pull_kernel(const __grid_constant__ Pull job, const __grid_constant__ Split split,
                 Metric metric, T* parts) {
   constexpr bool kReads = Metric::kUsesDistance, kIsEuclid = std::is_same_v<Metric, Euclid>;
+  constexpr bool kSaturates = std::is_same_v<Metric, Taxicab> && sizeof(T) == 4;
   constexpr int kRows = kThreadRows<T>, kSlab = 64 / sizeof(T);
   constexpr int kOwn = kSlab * kTileRows<T> / kThreads;
+  constexpr int kRowLanes = kThreads / kSlab;  // the threads that copy one row of `other`
   using Weights = Pack<T, kRows>;
   struct alignas(16) Line {
     T at[kTileRows<T> + kChunkSize<T>];  // the spare chunk spreads the banks
@@ -109,13 +121,11 @@ __global__ void __launch_bounds__(kThreads, 2)
         copy(share.i(n), share.j(n), job.offset(batch, i, j), job.one_gradient, job.has(i, j));
       }
     });
-    // A thread copies parts of one row.
-    constexpr int kLanes = kThreads / kSlab;
-    const int j = threadIdx.x / kLanes, c = threadIdx.x % kLanes;
+    const int j = threadIdx.x / kRowLanes, c = threadIdx.x % kRowLanes;
     const T* source = job.other_of<T>(batch) + int64_t{first + j} * job.dim + stripe + c;
     const int columns = first + j < end ? job.dim - int(stripe) - c : 0;
 #pragma unroll
-    for (int n = 0; n < kTileDim; n += kLanes) {
+    for (int n = 0; n < kTileDim; n += kRowLanes) {
       start_copy(others[buffer][j][0].at + c + n, source + n, n < columns);
     }
   };
@@ -133,6 +143,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
 
+  bool has_extreme = false;
+#pragma unroll
+  for (int n = 0; kSaturates && n < kRows * kQuad; ++n)
+    has_extreme |= is_extreme(own[n / kQuad][n % kQuad]);
   T largest = 0;  // of the tile's coordinates
   if constexpr (kIsEuclid) {
 #pragma unroll
@@ -146,20 +160,25 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   for (uint32_t first = begin, buffer = 0; first < end; first += kSlab, buffer ^= 1) {
     finish_copies();
-    bool may_cancel = false;
+    bool needs_care = has_extreme;
+#pragma unroll
+    for (int n = 0; kSaturates && n < kTileDim; n += kRowLanes) {
+      needs_care |=
+          is_extreme(others[buffer][threadIdx.x / kRowLanes][0].at[threadIdx.x % kRowLanes + n]);
+    }
     if constexpr (kReads) {
       with_share(first, [&](auto share) {
 #pragma unroll
         for (int n = 0; n < kOwn; ++n) {
           T &weight = weights[buffer][share.j(n)].at[share.i(n)],
             &distance = scales[buffer][share.j(n)].at[share.i(n)];
-          may_cancel |= distance > 0 && distance < largest;
+          needs_care |= distance > 0 && distance < largest;
           weight = metric.weight(weight, distance);
           if constexpr (Metric::kUsesScale) distance = metric.scale(distance);
         }
       });
     }
-    may_cancel = __syncthreads_or(may_cancel);
+    needs_care = __syncthreads_or(needs_care);
     if (first + kSlab < end) start(buffer ^ 1, first + kSlab);
     const auto add = [&](int j) {
       const Pack<T, kQuad> other = others[buffer][j][quad];
@@ -177,26 +196,29 @@ __global__ void __launch_bounds__(kThreads, 2)
     };
     const int count = lesser<uint32_t>(kSlab, end - first);
     const bool is_full = quads == kTeam && count == kSlab;
-    if (kIsEuclid && is_full && !may_cancel) {
-      // No coordinate is larger than a distance, so a term loses nothing by coming in two parts.
+    if ((kIsEuclid || kSaturates) && is_full && !needs_care) {
+      // For p = 2, no coordinate is larger than a distance, so a term loses nothing by coming in
+      // two parts. For p = 1, a sign is twice a step, less one. Either way a term costs less.
       T sums[kRows] = {};
+      const auto each_total = [&](auto body) {
 #pragma unroll
+        for (int n = 0; n < kRows * kQuad; ++n)
+          body(totals[n / kQuad][n % kQuad], n / kQuad, n % kQuad);
+      };
+      if constexpr (kSaturates) each_total([](T& total, int, int) { total /= 2; });
+#pragma unroll(kSaturates ? 8 : kSlab)
       for (int j = 0; j < kSlab; ++j) {
         const Pack<T, kQuad> other = others[buffer][j][quad];
         const Weights weight = reinterpret_cast<const Weights&>(weights[buffer][j].at[first_row]);
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          sums[i] += weight.at[i];
-#pragma unroll
-          for (int c = 0; c < kQuad; ++c)
-            totals[i][c] = fma(-weight.at[i], other.at[c], totals[i][c]);
-        }
+        each_total([&](T& total, int i, int c) {
+          if (c == 0) sums[i] += weight.at[i];
+          total = fma(weight.at[i], kSaturates ? T(step_of(own[i][c] - other.at[c])) : -other.at[c],
+                      total);
+        });
       }
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-        for (int c = 0; c < kQuad; ++c) totals[i][c] = fma(sums[i], own[i][c], totals[i][c]);
-      }
+      each_total([&](T& total, int i, int c) {
+        total = kSaturates ? fma(total, T(2), -sums[i]) : fma(sums[i], own[i][c], total);
+      });
     } else if (is_full && !Metric::kUsesScale) {
 #pragma unroll 8
       for (int j = 0; j < kSlab; ++j) add(j);

@@ -12,27 +12,29 @@ inline bool is_narrow(const Pull& job) { return !job.is_double && job.dim <= kNa
 size_t narrow_scratch_bytes(const Pull& job);
 void pull_narrow(const Pull& job, void* scratch, Stream stream);
 
-// A warp takes neighbouring values, and the warps of a block share out the parts.
+// A team takes neighbouring values, and the teams of a block share out the parts.
 template <class T>
 __global__ void add_parts_kernel(const T* parts, uint32_t count, int64_t size, T* output) {
-  __shared__ T totals[kWarp][kWarp];
+  __shared__ T totals[kWarp * kWarp];
   const int64_t i = global_thread();
   T total = 0;
 #pragma unroll 8
   for (uint32_t part = threadIdx.y; i < size && part < count; part += blockDim.y)
     total += parts[part * size + i];
-  totals[threadIdx.y][threadIdx.x] = total;
+  totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
   __syncthreads();
   if (threadIdx.y > 0 || i >= size) return;
-  for (uint32_t warp = 1; warp < blockDim.y; ++warp) total += totals[warp][threadIdx.x];
+  for (uint32_t team = 1; team < blockDim.y; ++team)
+    total += totals[team * blockDim.x + threadIdx.x];
   output[i] = total;
 }
 
 // `parts` is [count, size]. The order of the additions is fixed.
 template <class T>
 void add_parts(const T* parts, uint32_t count, int64_t size, void* output, Stream stream) {
-  const dim3 threads(kWarp, lesser<int64_t>(ceil_div(count, 8), kWarp));
-  launch(add_parts_kernel<T>, ceil_div(size, kWarp), threads, stream, parts, count, size,
+  const int teams = lesser<int64_t>(ceil_div(count, 8), kWarp);
+  const dim3 threads(greater(8 / teams, 1) * kWarp, teams);
+  launch(add_parts_kernel<T>, ceil_div(size, threads.x), threads, stream, parts, count, size,
          static_cast<T*>(output));
 }
 

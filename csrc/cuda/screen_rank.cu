@@ -79,9 +79,11 @@ __device__ __forceinline__ bool is_left(const Screen& screen, uint32_t query) {
   constexpr uint32_t kLeastOfWarp = 6, kLeastOfAll = 4096;
   if (!screen.left) return false;
   const uint32_t peer = query / kWarp * kWarp + lane();
-  return *screen.unserved >= kLeastOfAll &&
-         __popc(ballot(peer < screen.round.size() && screen.counts[peer] > screen.capacity)) >=
-             kLeastOfWarp;
+  if (*screen.unserved < kLeastOfAll) return false;
+  // Where they are that common, the shared scan goes through nearly all queries anyway.
+  const uint32_t least = *screen.unserved >= screen.round.size() / 8 ? 1 : kLeastOfWarp;
+  return __popc(ballot(peer < screen.round.size() && screen.counts[peer] > screen.capacity)) >=
+         least;
 }
 
 // The search's points have no ids, so that keys hold positions. Those rank alike within an example.
@@ -108,8 +110,16 @@ __global__ void __launch_bounds__(kWarp)
   }
 }
 
+// The warps that a multiprocessor should hold. Some GPUs hold only 16 blocks.
+constexpr int least_rank_warps(bool is_lean) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+  if (is_lean) return 32;
+#endif
+  return 1;
+}
+
 template <class T, int PerLane>
-__global__ void __launch_bounds__(kWarp, PerLane < 8 && sizeof(T) == 4 ? 32 : 1)
+__global__ void __launch_bounds__(kWarp, least_rank_warps(PerLane < 8 && sizeof(T) == 4))
     rank_kernel(const __grid_constant__ Search search, const __grid_constant__ Screen screen,
                 const __grid_constant__ Output output) {
   __shared__ typename Shortlist<T>::Shared space_memory;
