@@ -26,6 +26,7 @@ class Searcher {
     if constexpr (D == 0) {
       is_screened_ = wants_screen(example, threads);
       if (is_screened_ && screen_.run(example, threads)) return;
+      if (is_screened_ && screen_.was_futile()) screen_won_ = false;
     }
     build(example, threads);
     for (uint32_t query : queries().non_finite_ids()) {

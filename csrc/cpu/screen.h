@@ -52,13 +52,22 @@ class Screen {
     pack(example.points, threads);
     const Span queries = example.queries;
     std::vector<uint8_t> served(queries.size());
-    share_leaves(ceil_div(queries.size(), kQueries), threads, spare_, [&](int64_t i, Block& block) {
-      const uint32_t first = queries.begin + i * kQueries;
-      const Span own{first, lesser(first + kQueries, queries.end)};
+    // If it serves few of the first blocks, the rest are not tried.
+    const uint32_t blocks = ceil_div(queries.size(), kQueries);
+    std::atomic<int64_t> tried{0}, failed{0};
+    const auto is_futile = [&] { return tried > queries.size() / 32 && 3 * failed > tried; };
+    share_leaves(blocks, threads, spare_, [&](int64_t turn, Block& block) {
+      if (is_futile()) return;
+      const uint32_t first = shuffled({0, blocks}, turn) * kQueries;
+      const Span own{queries.begin + first, lesser(queries.begin + first + kQueries, queries.end)};
       shortlist(own, block);
-      for (uint32_t n = 0; n < own.size(); ++n) served[i * kQueries + n] = block.lists[n].is_served;
+      int count = 0;
+      for (uint32_t n = 0; n < own.size(); ++n)
+        count += served[first + n] = block.lists[n].is_served;
+      tried += own.size(), failed += own.size() - count;
       rank(own, block);
     });
+    was_futile_ = is_futile();
     // The ids of an example ascend.
     unserved_.clear();
     for (uint32_t i = 0; i < queries.size(); ++i) {
@@ -67,6 +76,8 @@ class Screen {
     if (!unserved_.empty()) panels_ = {};
     return unserved_.empty();
   }
+
+  bool was_futile() const { return was_futile_; }
 
   // A bit for each of these queries that the last run did not serve.
   uint32_t unserved(const uint32_t* ids, int count) const {
@@ -264,6 +275,7 @@ class Screen {
   const Margin margin_;
   std::vector<T> centre_;
   float scale_;
+  bool was_futile_;
   Panels<float> panels_;
   std::vector<float> biases_;
   std::vector<uint32_t> positions_, unserved_;
