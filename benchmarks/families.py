@@ -1,6 +1,6 @@
 """The families of cases, under the names that benchmarks/workloads.py gives them."""
 
-from . import fps, knn, layer, pairwise, radius, scatter, tiny, topk
+from . import fps, knn, layer, pairwise, radius, scatter, tiny, topk, train_step
 
 FAMILIES = {
     "knn": knn.FAMILY,
@@ -17,4 +17,5 @@ FAMILIES = {
     "softmax": scatter.SOFTMAX_FAMILY,
     "gather_reduce": scatter.GATHER_FAMILY,
     "layer": layer.FAMILY,
+    "train_step": train_step.FAMILY,
 }

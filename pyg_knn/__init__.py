@@ -1,7 +1,7 @@
 """Exact, fast graphs, sampling, selection and reductions for PyG, on CUDA and the CPU."""
 
 from importlib import import_module
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from pyg_knn.ops import composite as composite  # where torch_scatter keeps four functions
 from pyg_knn.ops.batch import batch_to_ptr, ptr_to_batch
@@ -44,12 +44,19 @@ from pyg_knn.ops.segment import (
 )
 from pyg_knn.ops.topk import segment_topk, topk
 from pyg_knn.ops.voxel import grid_cluster, voxel_grid
+from pyg_knn.plugin import disable, enable
+
+if TYPE_CHECKING:
+    from pyg_knn.nn.accelerate import accelerate
 
 __version__ = "0.1.0"
 __all__ = [
+    "accelerate",
     "batch_to_ptr",
     "cdist",
+    "disable",
     "edge_vectors",
+    "enable",
     "fps",
     "gather_coo",
     "gather_csr",
@@ -95,8 +102,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     # PyG takes seconds to import, and the functions do not need it.
     if name in ("nn", "transforms"):
         return import_module(f"pyg_knn.{name}")
+    if name == "accelerate":
+        return import_module("pyg_knn.nn.accelerate").accelerate
     raise AttributeError(f"module 'pyg_knn' has no attribute '{name}'")

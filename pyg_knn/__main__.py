@@ -1,9 +1,15 @@
-"""`python -m pyg_knn` says what was built, and whether it serves this machine."""
+"""`python -m pyg_knn` says what was built, and whether it serves this machine.
+
+`python -m pyg_knn run script.py [arguments]` runs a script with `pyg_knn.enable()` on.
+"""
 
 import argparse
 import platform
+import runpy
+import sys
 from collections.abc import Iterator
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -30,7 +36,30 @@ def report() -> Iterator[tuple[str, str]]:
         yield "GPU", "torch sees none"
 
 
+def run(script: str, *arguments: str) -> None:
+    """As `python script` would: its folder comes first on the path, in place of this one."""
+    pyg_knn.enable()
+    sys.argv = [script, *arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = str(Path(script).resolve().parent)
+    runpy.run_path(script, run_name="__main__")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m pyg_knn", description=__doc__)
+    runner = parser.add_subparsers(dest="command").add_parser("run", help="run a script")
+    runner.add_argument("script")
+    runner.add_argument("arguments", nargs="*", help="for the script")
+    # What follows the script is its own, whatever that looks like.
+    options = parser.parse_args(sys.argv[1:3])
+    if options.command is None:
+        for name, value in report():
+            print(f"{name:<11}{value}")
+    elif Path(options.script).is_file():
+        run(*sys.argv[2:])
+    else:
+        runner.error(f"no such file: {options.script}")
+
+
 if __name__ == "__main__":
-    argparse.ArgumentParser(prog="python -m pyg_knn", description=__doc__).parse_args()
-    for name, value in report():
-        print(f"{name:<11}{value}")
+    main()

@@ -3,6 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import pyg_knn
 from pyg_knn import backends
 from pyg_knn.ops import search
 
@@ -66,6 +67,13 @@ def screen_device(request, monkeypatch):
 def kernel_device(request, monkeypatch):
     """Each device, with each of the CPU's instruction sets in turn."""
     return use_kernels(request.param, monkeypatch)
+
+
+@pytest.fixture
+def enabled():
+    pyg_knn.enable()
+    yield
+    pyg_knn.disable()
 
 
 class LargestTensor(TorchDispatchMode):

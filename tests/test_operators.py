@@ -233,6 +233,53 @@ def test_export(device, model):
     torch.testing.assert_close(program.module()(*inputs), model(*inputs))
 
 
+class Graphs(torch.nn.Module):
+    def forward(self, x, batch):
+        return (
+            knn_graph(x, 3, batch, flow="target_to_source", p=1.0),
+            pyg_knn.radius_graph(x, 0.9, batch, True, 3, keep="nearest"),
+            pyg_knn.knn(x, x[:4], 2, cosine=True),
+            pyg_knn.radius(x, x[:4], 1.0, batch, batch[:4]),
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_script_save_and_load(device, tmp_path):
+    torch.jit.script(Graphs()).save(tmp_path / "graphs.pt")
+    inputs = sample(20, device)
+    torch.testing.assert_close(torch.jit.load(tmp_path / "graphs.pt")(*inputs), Graphs()(*inputs))
+    with pytest.raises(torch.jit.Error, match=r"'flow'.*sideways"):
+        torch.jit.script(knn_graph)(inputs[0], 1, flow="sideways")
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_training_step_replays_from_a_cuda_graph():
+    pos, ptr = torch.randn(3000, 3, device="cuda"), torch.tensor([0, 4, 900, 3000], device="cuda")
+    first, second = torch.nn.Linear(3, 32).cuda(), torch.nn.Linear(32, 8).cuda()
+    parameters = [*first.parameters(), *second.parameters()]
+
+    def step():
+        index, distance = pyg_knn.radius_table(pos, pos, 0.5, 8, ptr_x=ptr, ptr_y=ptr)
+        x = (first(pos)[index] * (-distance).exp()[..., None]).sum(1)
+        index, distance = knn_table(x, x, 6, ptr_x=ptr, ptr_y=ptr)
+        x = (second(x)[index] * (-distance).exp()[..., None]).sum(1)
+        loss = pyg_knn.segment_csr(x, ptr, reduce="max").square().sum()
+        return loss.detach(), *torch.autograd.grad(loss, parameters)
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    for middle in (100, 2500):
+        pos.normal_()
+        ptr[2] = middle
+        graph.replay()
+        torch.testing.assert_close(replayed, step(), rtol=1e-4, atol=1e-3)
+
+
 def test_modes_change_nothing(device):
     x, inputs = torch.randn(300, 20, device=device), sample(20, device)
     with torch.autocast(device, torch.bfloat16), torch.inference_mode(), torch.device("meta"):

@@ -262,7 +262,7 @@ _PLAIN_NAMES: dict[type, str] = {
     MinAggregation: "min",
 }
 _BASIC = (*_PLAIN_NAMES, MulAggregation, VarAggregation, StdAggregation)
-_OURS = {
+EQUALS: dict[type, type] = {
     getattr(stock, ours.__name__): ours
     for ours in (*_BASIC, SoftmaxAggregation, PowerMeanAggregation, MultiAggregation)
 }
@@ -270,14 +270,21 @@ _OURS = {
 
 def on_kernels(aggregation: Any) -> Any:
     """Our equal of one of PyG's, with the same parameters and hooks; anything else as it is."""
-    if type(aggregation) not in _OURS:
+    if type(aggregation) not in EQUALS:
         return aggregation
     ours = copy.copy(aggregation)
-    ours.__class__ = _OURS[type(aggregation)]
+    ours._modules = dict(ours._modules)
+    become_ours(ours)
     if isinstance(ours, MultiAggregation):
-        ours._modules = dict(ours._modules)
         ours._move_parts_to_kernels()
     return ours
+
+
+def become_ours(aggregation: Any) -> None:
+    """In place, for one of EQUALS. Its parts stay as they are."""
+    aggregation.__class__ = EQUALS[type(aggregation)]
+    if isinstance(aggregation, MultiAggregation):
+        aggregation.fused_aggr = None
 
 
 def plain_statistic(aggregation: Any) -> int | None:

@@ -1,8 +1,7 @@
 """Message passing for messages that start as `own[target] + other[source]`.
 
 A first linear layer has that form, with each part computed once for a node. If only a BatchNorm and
-rising activations follow, an extreme passes through them to `other`, and BatchNorm's statistics
-follow from each node's count, mean and variance. Then no message is ever stored.
+rising activations follow, an extreme passes through them to `other`, and no message is ever stored.
 """
 
 from __future__ import annotations
@@ -11,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch_geometric.nn import MessagePassing
 
 from pyg_knn.nn.aggregation import plain_statistic
 from pyg_knn.nn.network import Step, is_batch_norm, is_linear, is_untouched, never_falls, run
+from pyg_knn.nn.normalised import normalised
 from pyg_knn.ops.operators import reduce_groups, spread
-from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, COUNT, MAX, MEAN, MIN, SUM, VARIANCE
+from pyg_knn.ops.reduce import COUNT, MAX, MEAN, MIN, SUM
 from pyg_knn.ops.spread import ADD
 
 # Values in all messages. With fewer, a GPU waits for the host, and fusion takes more operators.
@@ -105,52 +104,15 @@ def pass_messages(
         messages = spread(own, target, False, 0, None, ADD, other, source)
         return layer.aggregate(run(steps, messages.to(dtype)), target, dim_size=size)
 
-    def of_neighbours(values: Tensor, wanted: int) -> list[Tensor]:
-        return reduce_groups(values, target, False, 0, size, wanted, source)
-
     statistic = plain_statistic(layer.aggr_module)
-    norm, steps = (steps[0], steps[1:]) if steps and is_batch_norm(steps[0]) else (None, steps)
-    is_live = norm is not None and (norm.training or norm.running_mean is None)
-    if is_live:
-        means, variances, count = of_neighbours(other, MEAN | VARIANCE | COUNT)
-    if statistic in (SUM, MEAN):
-        chosen, count = (means, count) if is_live else of_neighbours(other, MEAN | COUNT)
-    elif norm is None or norm.weight is None:
-        chosen, count = of_neighbours(other, MAX | COUNT if statistic == MAX else MIN | COUNT)
+    assert statistic is not None
+    wanted = MEAN if statistic == SUM else statistic
+    has_norm = bool(steps) and is_batch_norm(steps[0])
+    if has_norm:
+        result, count = normalised(steps[0], own, other, source, target, wanted)
     else:
-        # A negative scale turns the order round. The winner's own value is looked up, for the
-        # gradient of a scale that is zero.
-        ranks = other.detach() * norm.weight.detach().sign()
-        arg, count = of_neighbours(ranks, (ARG_MAX if statistic == MAX else ARG_MIN) | COUNT)
-        chosen = other.gather(0, pad(source.long(), (0, 1))[arg])
-
-    count = count[:, None]
-    is_empty = count == 0
-    own = own.masked_fill(is_empty, 0)
-    result = own + chosen
-    if norm is not None:
-        mean, variance = norm.running_mean, norm.running_var
-        if is_live:
-            mean, variance = _moments(norm, own + means, variances, count, source.size(0))
-        scale = (variance.to(own.dtype) + norm.eps).rsqrt()
-        scale = scale if norm.weight is None else scale * norm.weight
-        result = result - mean
-        result = result * scale if norm.bias is None else torch.addcmul(norm.bias, result, scale)
+        chosen, count = reduce_groups(other, target, False, 0, size, wanted | COUNT, source)
+        count = count[:, None]
+        result = own.masked_fill(count == 0, 0) + chosen
     result = (result * count if statistic == SUM else result).to(dtype)
-    return run(steps, result).masked_fill(is_empty, 0) if steps or norm else result
-
-
-def _moments(
-    norm: Any, means: Tensor, variances: Tensor, count: Tensor, edges: int
-) -> tuple[Tensor, Tensor]:
-    """The mean and the variance of all messages, from each node's. It updates `norm`'s own."""
-    shares = count.to(means.dtype) / edges
-    mean = (shares * means).sum(0)
-    variance = (shares * (variances + (means - mean).square())).sum(0)
-    if norm.training and norm.track_running_stats:
-        with torch.no_grad():
-            batches, dtype = norm.num_batches_tracked.add_(1), norm.running_mean.dtype
-            momentum = batches.to(dtype).reciprocal() if norm.momentum is None else norm.momentum
-            norm.running_mean.lerp_(mean.to(dtype), momentum)
-            norm.running_var.lerp_((variance * (edges / (edges - 1))).to(dtype), momentum)
-    return mean, variance
+    return run(steps[has_norm:], result).masked_fill(count == 0, 0) if steps else result

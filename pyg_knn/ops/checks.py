@@ -80,13 +80,13 @@ def as_radius(value: Any) -> tuple[float, Tensor | None]:
 
 def keeps_nearest(keep: str) -> bool:
     if keep not in ("first", "nearest"):
-        raise ValueError(f"'keep' must be 'first' or 'nearest' (got {keep!r})")
+        raise ValueError(f"'keep' must be 'first' or 'nearest' (got '{keep}')")
     return keep == "nearest"
 
 
 def is_source_to_target(flow: str) -> bool:
     if flow not in ("source_to_target", "target_to_source"):
-        raise ValueError(f"'flow' must be 'source_to_target' or 'target_to_source' (got {flow!r})")
+        raise ValueError(f"'flow' must be 'source_to_target' or 'target_to_source' (got '{flow}')")
     return flow == "source_to_target"
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyg_knn.backends import Backend
-from pyg_knn.ops import checks
+from pyg_knn.ops import checks, scripted
 from pyg_knn.ops.checks import Ptr, as_batch, as_batch_size, as_count, as_ptr, as_tensor
 from pyg_knn.ops.cloud import Cloud
 from pyg_knn.ops.library import define
@@ -16,6 +16,7 @@ from pyg_knn.ops.results import PAIR, define_table, edges_fake, pair_arguments
 from pyg_knn.ops.search import Search, Self, cloud_pair
 
 
+@scripted.scripted_as(scripted.knn)
 def knn(
     x: Tensor,
     y: Tensor,
@@ -43,6 +44,7 @@ def knn(
     return _knn(*_arguments(x, y, k, batch_x, batch_y, cosine, batch_size, ptr_x, ptr_y, p))
 
 
+@scripted.scripted_as(scripted.knn_graph)
 def knn_graph(
     x: Tensor,
     k: int,

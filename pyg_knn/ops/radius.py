@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pyg_knn.backends import Backend
-from pyg_knn.ops import checks
+from pyg_knn.ops import checks, scripted
 from pyg_knn.ops.checks import Ptr, as_batch, as_batch_size, as_cap, as_ptr, as_radius, as_tensor
 from pyg_knn.ops.cloud import Cloud
 from pyg_knn.ops.library import define
@@ -16,6 +16,7 @@ from pyg_knn.ops.results import PAIR, define_table, edges_fake, pair_arguments
 from pyg_knn.ops.search import Self, cloud_pair
 
 
+@scripted.scripted_as(scripted.radius)
 def radius(
     x: Tensor,
     y: Tensor,
@@ -52,6 +53,7 @@ def radius(
     )
 
 
+@scripted.scripted_as(scripted.radius_graph)
 def radius_graph(
     x: Tensor,
     r: float | Tensor,
