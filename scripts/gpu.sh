@@ -24,7 +24,7 @@ memcheck() {
     sanitize memcheck "not derivatives" tests/test_"$family".py \
       tests/test_"$family"_{case,gradient}[s].py
   done
-  sanitize memcheck "test_batch or bipartite" tests/test_batch.py tests/test_conv.py
+  sanitize memcheck "test_batch or bipartite or paper_layer" tests/test_batch.py tests/test_conv.py
 }
 
 # It is slow, so it gets the tests that between them reach every kind of kernel.
@@ -37,6 +37,7 @@ racecheck() {
       or exact_orders and gauss and -1] or hard_rows and specials or test_cdist and (-2- or -3-)" \
       "tests/test_$family.py"
   done
+  sanitize racecheck "paper_layer and mlp" tests/test_conv.py
 }
 
 sanitizer() {

@@ -109,6 +109,37 @@ def test_dynamic_edge_conv(device, with_pyg_lib, network):
     assert_same(*layers, a)
 
 
+PAPER_LAYERS = {
+    **{name: ONE_LAYER[name] for name in ("paper", "mlp", "untracked")},
+    "cumulative": lambda n: Sequential(Linear(n, 70), BatchNorm1d(70, momentum=None)),
+}
+
+
+@pytest.mark.parametrize("network", PAPER_LAYERS)
+def test_the_paper_layer(device, with_pyg_lib, network):
+    layers = pair("DynamicEdgeConv", PAPER_LAYERS[network](10), device, 6)
+    x, batch = randn(900, 5, device=device) + 30, batch_of([3, 1, 500, 396]).to(device)
+    assert_same(*layers, x, batch, steps=3, tolerance=1e-8)
+    assert_same(*[layer.eval() for layer in layers], x, batch, tolerance=1e-8)
+    expected = layers[1].train()(x.float().double())
+    found = layers[0].train().float()(x.float())
+    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_the_paper_layer_equals_the_general_one(device):
+    ours = nn.DynamicEdgeConv(PAPER_LAYERS["paper"](6), 4).to(device, torch.float64)
+    ours.nn[1].weight.data[:3], ours.nn[1].bias.data[:] = 0, 0.1
+    general, x = copy.deepcopy(ours), randn(40, 3, device=device)
+    general.register_message_forward_hook(lambda *_: None)
+    assert_same(ours, general, x, torch.randint(3, (40,), device=device))
+    assert torch.autograd.gradgradcheck(ours, x[:8].detach().requires_grad_(), nondet_tol=1e-10)
+    x = x.detach().index_fill(0, torch.tensor(7, device=device), torch.nan)
+    torch.testing.assert_close(ours(x), general(x))
+    with torch.autocast(device, torch.bfloat16):
+        found, expected = (layer.float()(x.float()) for layer in (ours, general))
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.05)
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 def test_grav_net_conv(device, with_pyg_lib, hooked):
     layers = [module.GravNetConv(6, 5, 3, 8, k=4).to(device, torch.float64) for module in (nn, pyg)]

@@ -35,6 +35,7 @@ def test_docstrings(name):
         "docs/scatter.md",
         "docs/selection.md",
         "docs/nn.md",
+        "docs/pyg.md",
     ],
 )
 def test_pages(page):

@@ -17,6 +17,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from pyg_knn import gather_coo, knn
 from pyg_knn.nn.aggregation import MultiAggregation, on_kernels, plain_statistic
+from pyg_knn.nn.dynamic import paper_layer
 from pyg_knn.nn.fusion import (
     is_fusable,
     is_worth_fusing,
@@ -71,6 +72,10 @@ class DynamicEdgeConv(pyg.DynamicEdgeConv):
         self.reset_parameters()
 
     def forward(self, x: Tensor | Pair, batch: Batches = None) -> Tensor:
+        if isinstance(x, Tensor) and not isinstance(batch, tuple):
+            result = paper_layer(self, x, batch) if is_fusable(self, DynamicEdgeConv, x) else None
+            if result is not None:
+                return result
         pair = (x, x) if isinstance(x, Tensor) else x
         edge_index = _nearest_edges(pair, self.k, batch)
         result = _fused_edge_conv(self, DynamicEdgeConv, pair, edge_index)

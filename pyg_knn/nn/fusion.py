@@ -107,7 +107,7 @@ def pass_messages(
     statistic = plain_statistic(layer.aggr_module)
     assert statistic is not None
     wanted = MEAN if statistic == SUM else statistic
-    has_norm = bool(steps) and is_batch_norm(steps[0])
+    has_norm = len(steps) > 0 and is_batch_norm(steps[0])
     if has_norm:
         result, count = normalised(steps[0], own, other, source, target, wanted)
     else:

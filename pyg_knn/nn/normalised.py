@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 from torch.nn.functional import pad
 
+from pyg_knn.ops.edge_norm import gradients_again
 from pyg_knn.ops.operators import reduce_groups
 from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, COUNT, MAX, MEAN, MIN, VARIANCE
 
@@ -44,13 +45,13 @@ def normalised(
         result, count, mean, variance = _LiveExtreme.apply(*inputs)
     else:
         running = None if is_live else (norm.running_mean, norm.running_var)
-        result, count, mean, variance = _find(*inputs, running)[:4]
+        result, count, mean, variance = find(*inputs, running)[:4]
     if norm.training and norm.track_running_stats:
         _update(norm, mean.detach(), variance.detach(), source.size(0))
     return result, count
 
 
-def _find(
+def find(
     own: Tensor,
     other: Tensor,
     weight: Tensor | None,
@@ -96,11 +97,11 @@ def _find(
 
 
 class _LiveExtreme(Function):
-    """`_find` as training has it, with a derivative in far fewer operators than autograd's."""
+    """`find` as training has it, with a derivative in far fewer operators than autograd's."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        found = _find(*inputs)
+        found = find(*inputs)
         ctx.save_for_backward(*inputs[:6], *found[1:])
         ctx.mark_non_differentiable(*found[1:4])
         ctx.set_materialize_grads(False)
@@ -113,11 +114,11 @@ class _LiveExtreme(Function):
             return (None,) * 8
         *inputs, count, mean, variance, own, centred, deviations, winners = ctx.saved_tensors
         if torch.is_grad_enabled():  # a further derivative is to come
-            leaves = [t if t.requires_grad else t.detach().requires_grad_() for t in inputs[:4]]
-            # As views, they are told apart even where one was computed from another.
-            leaves = [leaf.view_as(leaf) for leaf in leaves]
-            result = _find(*leaves, *inputs[4:], *ctx.constants).result
-            return *torch.autograd.grad(result, leaves, gradient, create_graph=True), *[None] * 4
+            rest = (*inputs[4:], *ctx.constants)
+            again = gradients_again(
+                lambda *first: find(*first, *rest).result, (*inputs[:4],), gradient
+            )
+            return *again, *[None] * 4
 
         _, other, weight, _, source, target = inputs
         inverse = (variance + ctx.constants[1]).rsqrt()

@@ -36,6 +36,13 @@ _UNUSUAL_KEYS = ~reduce(
 _keys_of, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
 
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Whether a kernel may take its address, with nothing in torch wanting to see the call."""
+    return type(tensor) is Tensor and not (
+        (_keys_of(tensor).raw_repr() | _included_keys().raw_repr()) & _UNUSUAL_KEYS
+    )
+
+
 def _on_backend(kernel: Kernel) -> Kernel:
     def dispatch(first: Tensor, *rest: Any) -> Any:
         if first.is_cpu:
@@ -88,8 +95,8 @@ def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kern
         first = arguments[0]
         if (
             is_dynamo_compiling()
-            or not type(first) is type(arguments[index]) is Tensor
-            or (_keys_of(first).raw_repr() | _included_keys().raw_repr()) & _UNUSUAL_KEYS
+            or type(arguments[index]) is not Tensor
+            or not is_plain_tensor(first)
         ):
             return operator(*arguments)
         requires_grad = first.requires_grad
