@@ -138,6 +138,26 @@ def test_activation_checkpointing(device, use_reentrant):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
+def test_an_accelerated_model_compiles_and_pickles(device):
+    torch.compiler.reset()
+    networks = [pyg.MLP([6, 8], plain_last=False), Sequential(torch.nn.Tanh(), Linear(16, 8))]
+    model = torch.nn.ModuleList(pyg.DynamicEdgeConv(network, 3) for network in networks)
+    accelerate(model).to(device, torch.float64)
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    def run(layers, x, batch):
+        return layers[1](layers[0](x, batch), batch)
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    pos, batch = sample(device)
+    for size, stance in [(70, "default"), (90, "fail_on_recompile")]:
+        inputs = pos[:size].clone(), batch[:size].clone()
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(model, *inputs), run(loaded, *inputs))
+
+
 def test_autocast(device):
     stock, (pos, batch) = Model().to(device), sample(device)
     outputs = []

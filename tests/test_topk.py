@@ -211,6 +211,19 @@ def test_segments(kernel_device, sizes, k):
         )
 
 
+@pytest.mark.parametrize("k", [1, 7])
+def test_many_tiny_segments_among_longer_ones(device, k):
+    sizes = torch.randint(12, (5000,))
+    sizes[:6] = torch.tensor([36, 37, 256, 257, 258, 9000])
+    index = batch_of(sizes.tolist())
+    src, ptr = (
+        torch.randn(len(index)).round(decimals=1),
+        torch.nn.functional.pad(sizes.cumsum(0), (1, 0)),
+    )
+    found = segment_topk(src.to(device), k, ptr=ptr.to(device))
+    assert found.indices.cpu().equal(expected_segments(src, k, index, len(sizes), True)[1])
+
+
 def test_small_segment_cases(device):
     src = torch.tensor([4, 9, 2, 7], dtype=torch.uint8, device=device)
     assert segment_topk(src, 2).indices.tolist() == [[1, 3]]

@@ -38,6 +38,8 @@ Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t largest) {
   const double screening = 35'000 + search.y.size * (search.k + 8.0) * (0.1 + dim / 2000) +
                            search.x.size * (0.15 + dim / 200) +
                            pairs * (0.0005 + search.dim * 3e-6);
+  // A walk costs several times this where points fill their space, and less on a surface.
+  if (choice.tree) choice.cost += search.y.size * std::exp2(search.dim - 4.0);
   choice.screen = can_screen(search) && search.dim >= kLeastScreenedDim && largest > 2 * search.k &&
                   screening < choice.cost;
   if (choice.screen) choice.shared = true;

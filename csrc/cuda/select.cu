@@ -72,21 +72,24 @@ __device__ __forceinline__ SelectedRow<Raw> checked_row(const Selection& s, int6
   return {s, row};
 }
 
+// This and the next take the rows whose size is in `sizes`.
 template <class Raw>
-__global__ void thread_select_kernel(const __grid_constant__ Selection s) {
-  if (global_thread() < s.rows) SelectedRow<Raw>(s, global_thread()).select_by_passes(s);
+__global__ void thread_select_kernel(const __grid_constant__ Selection s, Span sizes) {
+  if (global_thread() >= s.rows) return;
+  const auto row = checked_row<Raw>(s, global_thread());
+  if (sizes.holds(row.size)) row.select_by_passes(s);
 }
 
 template <class Raw, int PerLane>
 __global__ void __launch_bounds__(kStreamThreads, PerLane < 8 && sizeof(Raw) < 8 ? 8 : 1)
-    warp_select_kernel(const __grid_constant__ Selection s, uint32_t longest) {
+    warp_select_kernel(const __grid_constant__ Selection s, Span sizes) {
   using U = Rank<Raw>;
   using List = WarpList<U, PerLane>;
   __shared__ Key<U> memory[kStreamWarps][List::kSharedKeys];
   const int64_t number = global_thread() / kWarp;
   if (number >= s.rows) return;
   const auto row = checked_row<Raw>(s, number);
-  if (row.size > longest) return;
+  if (!sizes.holds(row.size)) return;
 
   List list(row.wanted, memory[threadIdx.x / kWarp]);
   Key<U> worst = no_key<U>();
@@ -227,15 +230,19 @@ void select(const Selection& s, void* scratch, Stream stream) {
   Arena arena(scratch);
   const Plan<Raw> plan(s, arena);
   int64_t blocks = s.rows;
-  if (!s.ptr && uint64_t{s.length} * s.k <= kMostThreadWork && s.rows >= kLeastThreadRows) {
-    return launch(thread_select_kernel<Raw>, ceil_div(s.rows, kStreamThreads), kStreamThreads,
-                  stream, s);
-  }
   if (plan.longest_of_warp) {
+    Span sizes{0, plan.longest_of_warp + 1};
+    const uint32_t typical = s.ptr ? s.length / s.rows : s.length, tiny = kMostThreadWork / s.k;
+    if (typical <= tiny && s.rows >= kLeastThreadRows) {
+      launch(thread_select_kernel<Raw>, ceil_div(s.rows, kStreamThreads), kStreamThreads, stream, s,
+             Span{0, tiny + 1});
+      if (s.length <= tiny) return;
+      sizes.begin = tiny + 1;
+    }
     const auto kernel = s.k <= 32    ? warp_select_kernel<Raw, 1>
                         : s.k <= 128 ? warp_select_kernel<Raw, 4>
                                      : warp_select_kernel<Raw, 8>;
-    launch(kernel, ceil_div(s.rows, kStreamWarps), kStreamThreads, stream, s, plan.longest_of_warp);
+    launch(kernel, ceil_div(s.rows, kStreamWarps), kStreamThreads, stream, s, sizes);
     blocks = s.length > plan.longest_of_warp ? ceil_div(s.length, plan.longest_of_warp) : 0;
   } else if (plan.samples) {
     const int64_t parts = ceil_div(s.ptr ? s.length / s.rows : s.length, RankTile<Raw>::kSize);
