@@ -49,9 +49,13 @@ def _in_place_of_ptr(batch: Tensor | None, batch_size: int | None = None) -> Ten
 
 def _voxel_grid(pos: Any, size: Any, batch: Any = None, start: Any = None, end: Any = None) -> Any:
     """The body for PyG's, which would round `size` and `batch` to the type of `pos`."""
-    import pyg_knn  # it keeps the globals of PyG's module
+    # It keeps the globals of PyG's module, and not these.
+    from torch_geometric.utils.repeat import repeat
 
-    return pyg_knn.voxel_grid(pos, size, batch, start, end)
+    import pyg_knn
+
+    dim = 1 if pos.dim() == 1 else pos.size(1)
+    return pyg_knn.voxel_grid(pos, repeat(size, dim), batch, repeat(start, dim), repeat(end, dim))
 
 
 def _layout(ptr: Tensor | None, suffix: str = "") -> dict[str, Any]:

@@ -121,6 +121,12 @@ def test_what_it_cannot_prove_equal_is_left(capsys):
         accelerate(layers)
 
 
+def test_complex_messages(device):
+    layer, x = pyg.SimpleConv("sum"), torch.randn(9, 2, dtype=torch.complex64, device=device)
+    edges = torch.randint(9, (2, 30), device=device)
+    torch.testing.assert_close(layer(x, edges), accelerate(layer)(x, edges))
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_activation_checkpointing(device, use_reentrant):
     model, (pos, batch) = accelerate(Model().to(device, torch.float64)), sample(device)

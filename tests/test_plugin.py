@@ -61,6 +61,11 @@ def test_sampling_and_nearest(device):
 
 def test_voxels_keep_their_size_and_their_example(device):
     assert voxel_grid(torch.tensor([0, 3], device=device), 1.5).tolist() == [0, 2]
+    x = torch.rand(50, 3, device=device)
+    for size in ([0.5, 0.2], x.new_tensor([0.5, 0.2, 0.2, 9])):
+        assert voxel_grid(x, size, start=x.new_zeros(())).equal(
+            pyg_knn.voxel_grid(x, [0.5, 0.2, 0.2], start=0)
+        )
     pos, batch = torch.zeros(2, 1, dtype=torch.bfloat16), torch.tensor([256, 257])
     assert len(voxel_grid(pos.to(device), 1.0, batch.to(device)).unique()) == 2
 

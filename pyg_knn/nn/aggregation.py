@@ -67,8 +67,8 @@ class _OnKernels(stock.Aggregation):
         reduce: str = "sum",
     ) -> Tensor:
         wanted, layout = named(reduce), _layout(x, index, ptr, dim_size, dim)
-        if wanted & (SUM | MEAN) and _suits_torch(x, index, dim):
-            return super().reduce(x, index, None, dim_size, dim, reduce)
+        if x.is_complex() or (wanted & (SUM | MEAN) and _suits_torch(x, index, dim)):
+            return super().reduce(x, index, ptr if index is None else None, dim_size, dim, reduce)
         if x.is_floating_point():
             return reduce_groups(x, *layout, wanted)[0]
         return _statistics(x, layout, wanted)[wanted]
