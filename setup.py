@@ -24,7 +24,7 @@ from setuptools.command.build_ext import build_ext
 
 # Contraction stays off because results are defined down to which operations are fused.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
-CXX_FLAGS += ["-fvisibility=hidden", "-Wno-psabi"]
+CXX_FLAGS += ["-fvisibility=hidden", "-Wno-psabi", "-Wno-unknown-pragmas"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 NVCC_FLAGS += ["-Xfatbin=-compress-all"]
 

@@ -80,7 +80,7 @@ class Selector {
   const Ranking<Raw> ranking_;
   std::vector<U> groups_;
   alignas(kLine) U ranks_[kStretch] = {};
-  uint32_t places_[kStretch + kLanes<uint32_t>];
+  uint32_t places_[kStretch + kLanes<uint32_t>] = {};
 };
 
 template <class Raw>
