@@ -111,17 +111,20 @@ class NearestLists {
   }
 
   // Writes the rows of the `chosen` queries, whose lists have `length` slots and are all merged.
-  // The search and the output are copies, or every store would force them to be read again.
-  void write(const Search search, const Output output, uint32_t chosen, const uint32_t* ids,
-             uint32_t length) const {
-    for_each_bit(chosen, [&](int query) {
+  void write(const Search& given_search, const Output& given_output, uint32_t chosen,
+             const uint32_t* ids, uint32_t length) const {
+    // Local copies, or every store to the output would force them to be read again.
+    const Search search = given_search;
+    const Output output = given_output;
+    for (; chosen; chosen &= chosen - 1) {
+      const uint32_t query = __builtin_ctz(chosen);
       const Row row = output.row(search, ids[query]);
       const Keys<T>* keys = keys_.data() + query / kGroup * pitch_;
       for (uint32_t rank = 0; rank < length; ++rank) {
         output.write(search, row, rank, keys[length - 1 - rank].get(query % kGroup));
       }
-      pad(search, output, row, length);
-    });
+      if (length < row.length) pad(given_search, given_output, row, length);
+    }
   }
 
   static void pad(const Search& search, const Output& output, Row row, uint32_t first) {
