@@ -24,9 +24,9 @@ from pyg_knn.ops.batch import ptr_to_batch
 from pyg_knn.ops.checks import as_count
 from pyg_knn.ops.fps import fps
 from pyg_knn.ops.knn import knn, knn_graph, nearest
-from pyg_knn.ops.library import dynamic_size
+from pyg_knn.ops.library import TAGS
 from pyg_knn.ops.radius import radius, radius_graph
-from pyg_knn.ops.results import edges_fake
+from pyg_knn.ops.results import each_row_fake, edges_fake, indices_fake
 from pyg_knn.ops.voxel import grid_cluster
 
 
@@ -122,10 +122,6 @@ def _nearest(
     return nearest(x, y, *batches)
 
 
-def _for_each_row(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape[0], dtype=torch.int64)
-
-
 class _Operator(NamedTuple):
     arguments: str  # as in pyg-lib's schema
     kernel: Callable[..., Tensor]
@@ -152,14 +148,14 @@ _OPERATORS = {
     "fps": _Operator(
         "Tensor src, Tensor ptr, float ratio=0.5, bool random_start=True",
         _fps,
-        lambda src, *_: src.new_empty(dynamic_size(), dtype=torch.int64),
+        indices_fake,
         ("fps",),
     ),
-    "nearest": _Operator(_PAIR, _nearest, _for_each_row, ("nearest",)),
+    "nearest": _Operator(_PAIR, _nearest, each_row_fake, ("nearest",)),
     "grid_cluster": _Operator(
         "Tensor pos, Tensor size, Tensor? start=None, Tensor? end=None",
         grid_cluster,
-        _for_each_row,
+        each_row_fake,
         ("voxel_grid",),
     ),
 }
@@ -248,8 +244,7 @@ def _unrecognised(pyg: Any) -> str | None:
 
 def _register(name: str, operator: _Operator, kernels: torch.library.Library) -> None:
     if not hasattr(torch.ops.pyg, name):
-        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
-        tags += [torch.Tag.nondeterministic_seeded] if name == "fps" else []
+        tags = (*TAGS, torch.Tag.nondeterministic_seeded) if name == "fps" else TAGS
         _schemas.append(torch.library.Library("pyg", "FRAGMENT"))
         _schemas[-1].define(f"{name}({operator.arguments}) -> Tensor", tags=tags)
     with warnings.catch_warnings():

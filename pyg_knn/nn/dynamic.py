@@ -15,7 +15,15 @@ from torch.nn.functional import leaky_relu, linear
 from pyg_knn import knn_table
 from pyg_knn.nn.aggregation import plain_statistic
 from pyg_knn.nn.fusion import linear_dtype, shared_origin
-from pyg_knn.nn.network import Step, is_batch_norm, is_linear, is_plain, is_untouched, steps_of
+from pyg_knn.nn.network import (
+    Step,
+    is_batch_norm,
+    is_linear,
+    is_plain,
+    is_untouched,
+    never_falls,
+    steps_of,
+)
 from pyg_knn.nn.normalised import find
 from pyg_knn.ops.edge_norm import MOST_NEIGHBOURS, EdgeNorm, Running, Settings, backend_for
 from pyg_knn.ops.reduce import MAX
@@ -64,7 +72,7 @@ def _slope_of(activations: list[Step]) -> float | None:
     """Below zero, if they amount to a ReLU that never falls."""
     if len(activations) != 1:
         return None if activations else 1.0
-    if is_plain(activations[0], nn.LeakyReLU) and activations[0].negative_slope >= 0:
+    if is_plain(activations[0], nn.LeakyReLU) and never_falls(activations[0]):
         return activations[0].negative_slope
     return 0.0 if is_plain(activations[0], nn.ReLU) else None
 

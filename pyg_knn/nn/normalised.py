@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from pyg_knn.ops.edge_norm import gradients_again
 from pyg_knn.ops.operators import reduce_groups
-from pyg_knn.ops.reduce import ARG_MAX, ARG_MIN, COUNT, MAX, MEAN, MIN, VARIANCE
+from pyg_knn.ops.reduce import ARG_OF, COUNT, MEAN, VARIANCE
 
 
 class Found(NamedTuple):
@@ -76,7 +76,7 @@ def find(
         # A negative scale turns the order round. The winner's own value is looked up, for the
         # gradient of a scale that is zero.
         ranks = other.detach() * weight.detach().sign()
-        arg, count = of_neighbours(ranks, {MAX: ARG_MAX, MIN: ARG_MIN}[statistic] | COUNT)
+        arg, count = of_neighbours(ranks, ARG_OF[statistic] | COUNT)
         winners = pad(source.long(), (0, 1))[arg]
         chosen = other.gather(0, winners)
 

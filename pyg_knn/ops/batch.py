@@ -9,6 +9,7 @@ from pyg_knn.backends import Backend
 from pyg_knn.ops import checks
 from pyg_knn.ops.cloud import address, dense
 from pyg_knn.ops.library import define, dynamic_size
+from pyg_knn.ops.results import indices_fake
 from pyg_knn.ops.search import Self
 from pyg_knn.ops.survey import Survey
 
@@ -78,5 +79,5 @@ _batch_to_ptr = define(
 _ptr_to_batch = define(
     "ptr_to_batch(Tensor ptr) -> Tensor",
     _ptr_to_batch_kernel,
-    lambda ptr: ptr.new_empty(dynamic_size(), dtype=torch.int64),
+    indices_fake,
 )

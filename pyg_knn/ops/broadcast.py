@@ -16,10 +16,7 @@ from pyg_knn.ops.stock import may_suit_stock, stock_scatter
 
 
 def as_dim(src: Tensor, dim: Any) -> int:
-    dims = checks.as_tensor("src", src).dim()
-    if not -dims <= dim < dims:
-        raise IndexError(f"'dim' must be in [{-dims}, {dims}) (got {dim})")
-    return dim + dims if dim < 0 else dim
+    return checks.as_axis(dim, checks.as_tensor("src", src).dim())
 
 
 def as_size(dim_size: Any) -> int | None:

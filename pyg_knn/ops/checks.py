@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -67,6 +67,13 @@ def as_cap(value: Any) -> int | None:
     return None if value is None else as_count("max_num_neighbors", value)
 
 
+def as_axis(dim: Any, dims: int) -> int:
+    """Counted from the first of `dims` dimensions."""
+    if not -dims <= dim < dims:
+        raise IndexError(f"'dim' must be in [{-dims}, {dims}) (got {dim})")
+    return dim + dims if dim < 0 else dim
+
+
 def as_real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"'{name}' takes real numbers (got {value!r})")
@@ -90,12 +97,16 @@ def is_source_to_target(flow: str) -> bool:
     return flow == "source_to_target"
 
 
+def check_values(name: str, values: Tensor, dtypes: Container[torch.dtype]) -> None:
+    if values.dtype not in dtypes:
+        raise TypeError(f"'{name}' must hold floats or integers (got {values.dtype})")
+    if values.layout != torch.strided:
+        raise TypeError(f"'{name}' must be dense (got {values.layout})")
+
+
 def check_points(name: str, points: Tensor) -> torch.dtype:
     """Returns the type that their distances are computed in."""
-    if points.dtype not in WORKING_DTYPES:
-        raise TypeError(f"'{name}' must hold floats or integers (got {points.dtype})")
-    if points.layout != torch.strided:
-        raise TypeError(f"'{name}' must be dense (got {points.layout})")
+    check_values(name, points, WORKING_DTYPES)
     if points.dim() not in (1, 2):
         raise ValueError(f"'{name}' must have shape [N] or [N, D] (got {list(points.shape)})")
     return WORKING_DTYPES[points.dtype]

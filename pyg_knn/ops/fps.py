@@ -12,7 +12,8 @@ from pyg_knn.backends import Backend
 from pyg_knn.ops import checks, memory, search
 from pyg_knn.ops.checks import Ptr
 from pyg_knn.ops.cloud import Cloud, address, dense
-from pyg_knn.ops.library import define, dynamic_size
+from pyg_knn.ops.library import define
+from pyg_knn.ops.results import indices_fake
 from pyg_knn.ops.survey import run_survey
 
 
@@ -141,5 +142,5 @@ _fps = define(
     "fps(Tensor x, Tensor? batch, Tensor? ptr, SymInt? batch_size, float ratio, SymInt? count, "
     "Tensor? each, Tensor? seed) -> Tensor",
     _fps_kernel,
-    lambda x, *_: x.new_empty(dynamic_size(), dtype=torch.int64),
+    indices_fake,
 )

@@ -91,7 +91,7 @@ def allocate(like: Tensor, shape: list[int], dtype: torch.dtype, size: int) -> T
 
 
 def group_count(index: Tensor) -> int:
-    """Reads the tensor back, as do the next two."""
+    """Reads the tensor back, as do the rest."""
     if index.numel() == 0:
         return 0
     lowest, highest = torch.stack(index.aminmax()).tolist()
@@ -106,13 +106,17 @@ def check_range(name: str, index: Tensor, size: int) -> None:
             raise IndexError(f"'{name}' must be in [0, {size}) (got {bound})")
 
 
+def check_offsets(name: str, ptr: Tensor, rows: int) -> None:
+    checks.check_ascending(name, ptr)
+    check_range(name, ptr, rows + 1)
+
+
 def explain_fault(
     groups: Tensor, is_ptr: bool, rows: int, count: int, source: Tensor | None, height: int
 ) -> None:
     """Raises for contents that a kernel refuses."""
     if is_ptr:
-        checks.check_ascending("indptr", groups)
-        check_range("indptr", groups, rows + 1)
+        check_offsets("indptr", groups, rows)
     else:
         check_range("index" if source is None else "edge_index", groups, count)
     if source is not None:

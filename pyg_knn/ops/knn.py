@@ -12,7 +12,7 @@ from pyg_knn.ops import checks, scripted
 from pyg_knn.ops.checks import Ptr, as_batch, as_batch_size, as_count, as_ptr, as_tensor
 from pyg_knn.ops.cloud import Cloud
 from pyg_knn.ops.library import define
-from pyg_knn.ops.results import PAIR, define_table, edges_fake, pair_arguments
+from pyg_knn.ops.results import PAIR, define_table, each_row_fake, edges_fake, pair_arguments
 from pyg_knn.ops.search import Search, Self, cloud_pair
 
 
@@ -205,5 +205,5 @@ _knn_table = define_table(
 _nearest = define(
     "nearest(Tensor x, Tensor y, Tensor? batch_x, Tensor? batch_y) -> Tensor",
     _nearest_kernel,
-    lambda x, *_: x.new_empty(x.shape[0], dtype=torch.int64),
+    each_row_fake,
 )

@@ -18,6 +18,9 @@ from pyg_knn import backends
 # `Library` costs a fraction of what `torch.library.custom_op` does for each call.
 LIBRARY = torch.library.Library("pyg_knn", "DEF")
 
+# Each operator waits for the GPU on some inputs, so Inductor must not capture it unasked.
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+
 Kernel = Callable[..., Any]
 
 # Subclasses, negated views, tracers, modes and other devices each set a dispatch key past these.
@@ -60,9 +63,7 @@ def _on_backend(kernel: Kernel) -> Kernel:
 
 def define(schema: str, kernel: Kernel, fake: Kernel) -> Any:
     """`kernel` gets the backend for the first argument's device, then the schema's arguments."""
-    # Each operator waits for the GPU on some inputs, so Inductor must not capture it unasked.
-    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-    name = LIBRARY.define(schema, tags=tags)
+    name = LIBRARY.define(schema, tags=TAGS)
     LIBRARY.impl(name, _on_backend(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyg_knn::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.pyg_knn, name).default

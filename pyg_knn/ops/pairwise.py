@@ -33,9 +33,9 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     tensor([[3.],
             [4.]])
     """
-    dtype = _working_dtype("x1", x1)
-    if as_tensor("x2", x2).dtype is not x1.dtype or x2.layout is not torch.strided:
-        dtype = torch.promote_types(dtype, _working_dtype("x2", x2))
+    dtype, other = _working_dtype("x1", x1), _working_dtype("x2", x2)
+    if other is not dtype:
+        dtype = torch.promote_types(dtype, other)
     a, b = _as_dtype(x1, dtype), _as_dtype(x2, dtype)
     if a.dim() > 2 or b.dim() > 2:
         batch = _batch_shape(a.shape, b.shape)
@@ -55,8 +55,7 @@ def pdist(x: Tensor, p: float = 2.0) -> Tensor:
 
 
 def _working_dtype(name: str, points: Tensor) -> torch.dtype:
-    if as_tensor(name, points).dtype not in WORKING_DTYPES or points.layout is not torch.strided:
-        checks.check_points(name, points)
+    checks.check_values(name, as_tensor(name, points), WORKING_DTYPES)
     return WORKING_DTYPES[points.dtype]
 
 

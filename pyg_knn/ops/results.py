@@ -33,6 +33,14 @@ def edges_fake(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty((2, dynamic_size()), dtype=torch.int64)
 
 
+def each_row_fake(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], dtype=torch.int64)
+
+
+def indices_fake(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(dynamic_size(), dtype=torch.int64)
+
+
 def define_table(
     name: str,
     arguments: str,

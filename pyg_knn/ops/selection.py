@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from pyg_knn.backends import Backend
-from pyg_knn.ops import checks
 from pyg_knn.ops.cloud import address
-from pyg_knn.ops.groups import allocate, as_index, check_range
+from pyg_knn.ops.groups import allocate, as_index, check_offsets
 
 LONGEST_ROW = 2**32 - 2
 
@@ -22,13 +21,7 @@ FORMATS = {
     **{dtype: (dtype.itemsize, 0, True) for dtype in (torch.uint16, torch.uint32, torch.uint64)},
 }
 BYTES = (torch.bool, torch.uint8, torch.int8)
-
-
-def check_values(name: str, values: Tensor) -> None:
-    if values.dtype not in FORMATS and values.dtype not in BYTES:
-        raise TypeError(f"'{name}' must hold floats or integers (got {values.dtype})")
-    if values.layout is not torch.strided:
-        raise TypeError(f"'{name}' must be dense (got {values.layout})")
+DTYPES = {*FORMATS, *BYTES}
 
 
 def as_offsets(ptr: Tensor, values: Tensor) -> Tensor:
@@ -37,13 +30,8 @@ def as_offsets(ptr: Tensor, values: Tensor) -> Tensor:
     if ptr.numel() == 0:
         raise ValueError("'ptr' must have at least one entry (got none)")
     if ptr.device != values.device:
-        _check_offsets(ptr, values.numel())
+        check_offsets("ptr", ptr, values.numel())
     return offsets
-
-
-def _check_offsets(ptr: Tensor, size: int) -> None:
-    checks.check_ascending("ptr", ptr)
-    check_range("ptr", ptr, size + 1)
 
 
 def select(
@@ -70,5 +58,5 @@ def select(
     outputs = (best.data_ptr(), indices.data_ptr())
     is_right = backend.kernels.select(fields, *outputs, backend.allocator, backend.stream())
     if not is_right and ptr is not None:
-        _check_offsets(ptr, length)
+        check_offsets("ptr", ptr, length)
     return best, indices

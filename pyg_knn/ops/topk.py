@@ -15,7 +15,7 @@ from pyg_knn.ops import checks
 from pyg_knn.ops.checks import Ptr, as_count, as_tensor
 from pyg_knn.ops.groups import along, as_index, group_count, resized
 from pyg_knn.ops.library import define_differentiable, dynamic_size
-from pyg_knn.ops.selection import as_offsets, check_values, select
+from pyg_knn.ops.selection import DTYPES, as_offsets, select
 
 
 def topk(
@@ -37,11 +37,7 @@ def topk(
     (tensor([3., 3., 2.]), tensor([1, 3, 2]))
     """
     dims = as_tensor("input", input).dim() or 1
-    if type(dim) is not int:
-        dim = _as_dim(dim)
-    if not -dims <= dim < dims:
-        raise IndexError(f"'dim' must be in [{-dims}, {dims}) (got {dim})")
-    dim %= dims
+    dim = checks.as_axis(dim if type(dim) is int else _as_dim(dim), dims)
     if payload is not None:
         payload = _as_payload(payload, input, flat_indices)
     values, indices = _topk(input, as_count("k", k), dim, bool(largest))
@@ -106,7 +102,7 @@ def _flattened(indices: Tensor, shape: torch.Size, dim: int) -> Tensor:
 
 
 def _check_topk(input: Tensor, k: int, dim: int) -> None:
-    check_values("input", input)
+    checks.check_values("input", input, DTYPES)
     size = input.shape[dim] if input.dim() else 1
     if k > size or (k == 0 and not input.dim()):
         raise ValueError(f"'k' is {k}, but dimension {dim} of 'input' has {size} values")
@@ -134,7 +130,7 @@ def _topk_fake(input: Tensor, k: int, dim: int, *_: Any) -> tuple[Tensor, Tensor
 def _segment_kernel(
     backend: Backend, src: Tensor, k: int, largest: bool, index: Tensor | None, ptr: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    check_values("src", src)
+    checks.check_values("src", src, DTYPES)
     if src.dim() != 1:
         raise ValueError(f"'src' must have one dimension (got shape {list(src.shape)})")
     if index is None:

@@ -13,6 +13,7 @@ from pyg_knn.backends import Backend
 from pyg_knn.ops import checks
 from pyg_knn.ops.cloud import Cloud
 from pyg_knn.ops.library import define
+from pyg_knn.ops.results import each_row_fake
 
 PerAxis = float | Sequence[float] | Tensor
 
@@ -144,5 +145,5 @@ def _check_resolution(axes: Tensor, ids: Tensor, size: Tensor) -> None:
 _voxel_grid = define(
     "voxel_grid(Tensor pos, Tensor? batch, Tensor size, Tensor? start, Tensor? end) -> Tensor",
     _voxel_grid_kernel,
-    lambda pos, *_: pos.new_empty(pos.shape[0], dtype=torch.int64),
+    each_row_fake,
 )
