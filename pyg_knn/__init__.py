@@ -104,7 +104,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # PyG takes seconds to import, and the functions do not need it.
-    if name in ("nn", "transforms"):
+    if name in ("distributed", "nn", "transforms"):
         return import_module(f"pyg_knn.{name}")
     if name == "accelerate":
         return import_module("pyg_knn.nn.accelerate").accelerate

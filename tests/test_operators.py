@@ -76,6 +76,7 @@ def operator_samples(device):
         "knn": (x, y, batch_x, batch_y, None, None, 3, False, 2),
         "knn_graph": (x, 3, None, ptr, None, False, True, True),
         "knn_table": (x, y, None, batch_y, ptr, None, 2, True, None),
+        "knn_sums": (x.detach(), y.detach(), 2, 0),
         "nearest": (x, y, batch_x, batch_y),
         "radius": (x, y, batch_x, batch_y, None, None, 3, 2.0, None, True, 2),
         "radius_graph": (x, None, ptr, False, True, None, 0.0, torch.rand(12) + 1, False, None),

@@ -24,12 +24,12 @@ inline Cloud to_cloud(const CloudFields& fields) {
 }
 
 using SearchFields =
-    std::tuple<CloudFields, CloudFields, int, bool, bool, int, uint32_t, Address, double>;
+    std::tuple<CloudFields, CloudFields, int, bool, bool, int, uint32_t, Address, double, bool>;
 
 inline Search to_search(const SearchFields& fields) {
-  const auto [x, y, dim, is_double, cosine, self, k, radii, p] = fields;
-  return {to_cloud(x), to_cloud(y), dim, is_double,         cosine,
-          x == y,      Self(self),  k,   at<double>(radii), p};
+  const auto [x, y, dim, is_double, cosine, self, k, radii, p, rooted] = fields;
+  return {to_cloud(x), to_cloud(y),       dim, is_double, cosine, x == y, Self(self),
+          k,           at<double>(radii), p,   rooted};
 }
 
 using PathFields = std::tuple<bool, bool, bool>;

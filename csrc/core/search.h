@@ -20,10 +20,12 @@ struct Search {
   uint32_t k;           // counts the query itself under Self::kFirst
   const double* radii;  // of a radius search, one for each row; or null
   double p = 2;         // the Minkowski order; only kNN without cosine has any other
+  bool rooted = true;   // or else a table holds the sums that were compared, which a root can tie
 
   // The distance that users see.
   template <class T>
   PYG_KNN_INLINE T true_distance(T sum) const {
+    if (!rooted) return sum;
     if (p == 2) return cosine ? sum / 2 : std::sqrt(sum);
     return AnyOrder{p}.with<T>([&](auto metric) { return metric.root(sum); });
   }

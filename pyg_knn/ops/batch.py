@@ -43,7 +43,7 @@ def _batch_to_ptr_kernel(backend: Backend, batch: Tensor, batch_size: int | None
         batch_size = int(batch[-1]) + 1 if len(batch) else 0
     # The survey of points without coordinates checks the batch vector alone.
     cloud = (0, 0, address(batch), 0, len(batch), 0)
-    search = (cloud, cloud, 0, False, False, Self.ORDINARY, 0, 0, 2.0)
+    search = (cloud, cloud, 0, False, False, Self.ORDINARY, 0, 0, 2.0, True)
     mailbox = backend.mailbox() if waits else 0
     found = backend.kernels.survey_search(search, batch_size - 1, mailbox, backend.stream())
     if found is not None and Survey(*found).irregular:

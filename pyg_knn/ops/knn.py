@@ -12,7 +12,14 @@ from pyg_knn.ops import checks, scripted
 from pyg_knn.ops.checks import Ptr, as_batch, as_batch_size, as_count, as_ptr, as_tensor
 from pyg_knn.ops.cloud import Cloud
 from pyg_knn.ops.library import define
-from pyg_knn.ops.results import PAIR, define_table, each_row_fake, edges_fake, pair_arguments
+from pyg_knn.ops.results import (
+    PAIR,
+    define_table,
+    each_row_fake,
+    edges_fake,
+    pair_arguments,
+    table_fake,
+)
 from pyg_knn.ops.search import Search, Self, cloud_pair
 
 
@@ -185,6 +192,18 @@ def _nearest_kernel(
     return index.clone()
 
 
+def _sums_kernel(backend: Backend, x: Tensor, y: Tensor, k: int, own: int) -> tuple[Tensor, Tensor]:
+    search = Search(backend, *cloud_pair(x, y, None, None, None, None), k, own=Self(own))
+    search.rooted = False
+    return search.table()
+
+
+# A table of one cloud as (sums, index), from which tables can be merged exactly. `own` is a Self.
+knn_sums = define(
+    "knn_sums(Tensor x, Tensor y, SymInt k, int own) -> (Tensor, Tensor)",
+    _sums_kernel,
+    lambda x, y, k, _: table_fake(x, y, k),
+)
 _knn = define(
     f"knn({_ARGUMENTS}) -> Tensor",
     lambda *arguments: _search(*arguments).edges(neighbour_row=1),

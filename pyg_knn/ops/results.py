@@ -41,6 +41,12 @@ def indices_fake(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(dynamic_size(), dtype=torch.int64)
 
 
+def table_fake(x: Tensor, y: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(checks.check_points("x", x), checks.check_points("y", y))
+    shape = (y.shape[0], width)
+    return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.int64)
+
+
 def define_table(
     name: str,
     arguments: str,
@@ -54,17 +60,15 @@ def define_table(
         ctx.metric, ctx.others = metric_of(*inputs), len(inputs) - 2
 
     # The distances come first, as in torch.topk: opcheck cannot differentiate the other order.
-    operator = define(f"{name}({arguments}) -> (Tensor, Tensor)", kernel, _table_fake)
+    operator = define(
+        f"{name}({arguments}) -> (Tensor, Tensor)",
+        kernel,
+        lambda x, y, *rest: table_fake(x, y, rest[4]),
+    )
     torch.library.register_autograd(
         f"pyg_knn::{name}", _table_backward, setup_context=setup, lib=LIBRARY
     )
     return operator
-
-
-def _table_fake(x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(checks.check_points("x", x), checks.check_points("y", y))
-    shape = (y.shape[0], rest[4])
-    return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.int64)
 
 
 def _table_backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

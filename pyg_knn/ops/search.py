@@ -57,6 +57,7 @@ class Search:
     """The `k` nearest of `points` for each of `queries`."""
 
     radii: Tensor | None = None  # of a radius search, one for each row
+    rooted = True  # or else a table holds the sums that were compared
 
     def __init__(
         self,
@@ -98,6 +99,7 @@ class Search:
             k,
             address(self.radii),
             self.p,
+            self.rooted,
         )
 
     def upper_bounds(self) -> Survey:
