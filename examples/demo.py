@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
 import time
 from pathlib import Path
 
-import numpy as np
+import files
 import torch
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -26,22 +25,9 @@ def terrain(size: int = 200_000) -> Data:
 
 
 def read(path: Path, key: str | None) -> Data:
-    """Rows of x, y and perhaps z. A `ptr` beside them in an .npz divides them into clouds."""
-    stored = np.load(path)
-    arrays = {key or "pos": stored} if isinstance(stored, np.ndarray) else stored
-    key = key or (next(iter(arrays)) if len(arrays) == 1 else "pos")
-    if key not in arrays:
-        raise ValueError(f"it has no array '{key}': choose one of {list(arrays)} with --key")
-    rows = arrays[key]
-    if rows.ndim != 2 or rows.shape[1] < 2 or len(rows) < 4 or rows.dtype.kind not in "fiu":
-        raise ValueError(f"expected four or more rows of x, y, z, not {rows.dtype} {rows.shape}")
-    if rows.shape[1] > 3:
-        print(f"Using the first 3 of {rows.shape[1]} columns")
-    wide_enough = np.promote_types(rows.dtype, np.float32)
-    data = Data(pos=torch.from_numpy(np.ascontiguousarray(rows[:, :3], dtype=wide_enough)))
-    if "ptr" in arrays:
-        data.batch = pyg_knn.ptr_to_batch(arrays["ptr"].tolist())
-    return data
+    arrays = files.read_cloud(path, key)
+    batch = pyg_knn.ptr_to_batch(arrays["ptr"]) if len(arrays["ptr"]) > 2 else None
+    return Data(pos=arrays["pos"], batch=batch)
 
 
 def draw(pos: Tensor, edge_index: Tensor, path: Path, title: str) -> None:
@@ -63,25 +49,14 @@ def draw(pos: Tensor, edge_index: Tensor, path: Path, title: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help=".npy or .npz; default: made-up hills")
-    parser.add_argument("--key", help="the array of an .npz; default: its only one, or 'pos'")
-    parser.add_argument("-k", type=int, default=16)
-    parser.add_argument("--picture", type=Path, default=Path("knn_graph.png"))
+    parser = files.parser(__doc__, "knn_graph.png", ".las, .laz, .npy or .npz; default: hills")
+    parser.add_argument("-k", type=files.positive, default=16)
     options = parser.parse_args()
-    if options.picture.suffix.lower() != ".png" or not options.picture.parent.is_dir():
-        parser.error("--picture must name a .png file in a folder that exists")
-    if options.k < 1:
-        parser.error("-k must be at least 1")
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    transform = KNNGraph(options.k)
-    try:
+    device, transform = options.device, KNNGraph(options.k)
+    with files.reading(options):
         data = (read(options.file, options.key) if options.file else terrain()).to(device)
         if transform(data).num_edges == 0:  # this call also loads the kernels
-            raise ValueError("it has no two finite points")
-    except Exception as error:  # a damaged file can raise almost anything
-        raise SystemExit(f"Cannot use {options.file or 'the made-up cloud'}: {error}") from None
+            raise ValueError("it has no two finite points in one cloud")
 
     wait = torch.get_device_module(device).synchronize
     wait()

@@ -1,5 +1,10 @@
+import sys
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 import torch
+from matplotlib.image import imread
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -74,6 +79,23 @@ def enabled():
     pyg_knn.enable()
     yield
     pyg_knn.disable()
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch, capsys):
+    """Runs a script of examples/ in an empty folder, checks its picture, and returns its output."""
+    folder = Path(__file__).parents[1] / "examples"
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        import_module(name).main()
+        output = capsys.readouterr().out
+        assert imread(output.split()[-1])[..., :3].std() > 0.03
+        return output
+
+    return run
 
 
 class LargestTensor(TorchDispatchMode):
