@@ -87,7 +87,7 @@ def write(path: Path, arrays: dict[str, Any], labels: Tensor, normals: Tensor) -
     columns: dict[str, Any] = {"segment": labels.int().numpy()}
     with path.open("xb") as file:
         if (las := arrays.get("las")) is None:
-            np.savez(file, **arrays | columns | {"normal": normals.numpy()})
+            np.savez(file, allow_pickle=False, **arrays | columns | {"normal": normals.numpy()})
             return
         import laspy
 

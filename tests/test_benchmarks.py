@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import pyg_knn
+
 # For each family: k and r, and how to spoil an answer for one of three examples.
 FAMILIES = {
     "knn": (5, 0, lambda table: torch.cat([table[:1].clamp_max(50), table[1:]])),
@@ -60,3 +62,16 @@ def test_so_it_does_for_reductions_and_layers(device, monkeypatch, kind):
             contender = entry(values, case)
             answer = contender.answer(contender.run())
             assert share_right(answer) == 1 and share_right(answer + 1) < 0.1
+
+
+def test_the_sweep_reaches_every_public_name(device, enabled, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    from benchmarks.sweep import trials
+
+    reached = {"enable", "disable"}
+    for family, names in trials.FAMILIES.items():
+        for key in trials.keys([family], len(names)):
+            workload, trial = trials.drawn(key, 0, torch.device(device), [], most=300)
+            assert trial.is_right(trial.run()), workload
+            reached.add(workload.split()[0])
+    assert reached > {*pyg_knn.__all__, *pyg_knn.nn.__all__, *pyg_knn.transforms.__all__}

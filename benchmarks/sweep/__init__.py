@@ -1,0 +1,1 @@
+"""Random workloads for every public name. `python -m benchmarks.sweep` runs them."""
