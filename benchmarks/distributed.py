@@ -8,10 +8,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
-import re
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -21,6 +18,8 @@ from torch import Tensor
 
 from pyg_knn import distributed
 from pyg_knn.distributed.ring import Ring
+
+from .measure import watch_memory
 
 K, SAMPLED = 16, 8  # the radius gives K neighbours too, on average
 
@@ -45,21 +44,6 @@ def check(x: Tensor, edges: Tensor, r: float | None) -> None:
         expected = {i for d, i in best if d < r} if r else {i for _, i in best[: K + 1]}
         if found != expected:
             raise SystemExit(f"the row of {query} is {found}, and not {expected}")
-
-
-def watch_memory(device: torch.device) -> Callable[[], int]:
-    """Gives the function that tells by how many bytes the peak has passed the present use."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        return lambda: torch.cuda.max_memory_allocated() - before
-
-    def peak() -> int:
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = peak()
-    return lambda: peak() - before
 
 
 def measure(x: Tensor, r: float | None) -> list[float]:

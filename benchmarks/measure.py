@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,6 +69,22 @@ def median_ms(run: Callable[[], Any], device: torch.device, seconds: float) -> f
         times.append(time.perf_counter() - start)
         spent += times[-1]
     return 1e3 * statistics.median(times)
+
+
+def watch_memory(device: torch.device) -> Callable[[], int]:
+    """Gives the function that tells by how many bytes the peak has passed the present use."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return lambda: torch.cuda.max_memory_allocated() - before
+
+    def peak() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would hide what is taken
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    return lambda: peak() - before
 
 
 def sampled_rows(points: Tensor) -> list[list[int]]:

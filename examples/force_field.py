@@ -82,7 +82,7 @@ def as_data(atoms: Any) -> Data:
 def main() -> None:
     file_help = "structures with energies and forces, in any format that ASE reads"
     parser = files.parser(__doc__, "force_field.png", file_help, has_key=False)
-    parser.add_argument("--epochs", type=files.positive, default=60)
+    parser.add_argument("--epochs", type=files.positive, default=40)
     parser.add_argument("--crystals", type=files.positive, default=500, help="to make up")
     options = parser.parse_args()
     torch.manual_seed(0)

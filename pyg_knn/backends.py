@@ -71,6 +71,8 @@ def load_cpu(instruction_set: str) -> Backend:
     kernels.use_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
     # A forked child inherits OpenMP's record of its threads, but not the threads.
     os.register_at_fork(after_in_child=lambda: kernels.use_threads(0, 0))
+    kernels.heed_signals(threading.main_thread().ident)
+    os.register_at_fork(after_in_child=lambda: kernels.heed_signals(threading.get_ident()))
     return Backend(kernels)
 
 

@@ -153,6 +153,12 @@ def outlier(n, dim, far):
     return points
 
 
+def in_range(points):
+    """The first coordinates get a usual size, so that the others may overflow or vanish."""
+    points[:, 0] = points[:, 0].abs().clamp(2.0**-55, 2.0**55)
+    return points
+
+
 CLOUDS = {
     "gauss": torch.randn,
     "equal": torch.ones,
@@ -162,7 +168,7 @@ CLOUDS = {
     "outlier": lambda n, dim: outlier(n, dim, 1e9),
     "overflow": lambda n, dim: outlier(n, dim, 3e38),
     "far_clusters": lambda n, dim: torch.randn(n, dim) + 1e5 * torch.randint(3, (n, 1)),
-    "exponents": lambda n, dim: 2.0 ** torch.randint(-120, 60, (n, dim)),
+    "exponents": lambda n, dim: in_range(2.0 ** torch.randint(-120, 60, (n, dim))),
     "non_finite": lambda n, dim: with_rows(
         with_rows(with_rows(torch.randn(n, dim), 0.1, torch.nan), 0.1, torch.inf), 0.1, -torch.inf
     ),

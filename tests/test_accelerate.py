@@ -23,6 +23,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def fused_at_any_size(monkeypatch):
     monkeypatch.setattr(fusion, "LEAST_FUSED_ON_GPU", 0)
+    monkeypatch.setattr(fusion, "CPU_COSTS", (0, 0))
 
 
 class Model(torch.nn.Module):

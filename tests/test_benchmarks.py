@@ -71,7 +71,7 @@ def test_the_sweep_reaches_every_public_name(device, enabled, monkeypatch):
     reached = {"enable", "disable"}
     for family, names in trials.FAMILIES.items():
         for key in trials.keys([family], len(names)):
-            workload, trial = trials.drawn(key, 0, torch.device(device), [], most=300)
+            workload, trial = trials.drawn(key, 0, torch.device(device), [], sizes=(10, 300))
             assert trial.is_right(trial.run()), workload
             reached.add(workload.split()[0])
     assert reached > {*pyg_knn.__all__, *pyg_knn.nn.__all__, *pyg_knn.transforms.__all__}

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from oracles import CLOUDS, batch_of, brute_graph, brute_knn, lattice
+from oracles import CLOUDS, batch_of, brute_graph, brute_knn, in_range, lattice
 
 from pyg_knn import knn, knn_graph, knn_table
 from pyg_knn.ops import search
@@ -40,10 +40,10 @@ FEATURES = CLOUDS | {
     "offset": lambda n, dim: torch.randn(n, dim) + 1e6,
     "huge_coordinate": one_huge_coordinate,
     "past_float16": lambda n, dim: torch.randn(n, dim) * 1e7,
-    "near_overflow": lambda n, dim: torch.randn(n, dim) * 3e18,
+    "near_overflow": lambda n, dim: in_range(torch.randn(n, dim) * 3e18),
     "small": lambda n, dim: torch.randn(n, dim) * 1e-15,
-    "squares_denormal": lambda n, dim: torch.randn(n, dim) * 1e-22,
-    "denormal": lambda n, dim: torch.randn(n, dim) * 1e-41,
+    "squares_denormal": lambda n, dim: in_range(torch.randn(n, dim) * 1e-22),
+    "denormal": lambda n, dim: in_range(torch.randn(n, dim) * 1e-41),
     "all_scales": lambda n, dim: torch.randn(n, dim) * 10 ** (16 * torch.rand(n, 1) - 8),
     "near_ties": near_ties,
     "halfway": halfway_values,

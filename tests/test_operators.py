@@ -290,7 +290,7 @@ def test_modes_change_nothing(device):
 
 
 def test_flushing_denormals_changes_nothing():
-    x = torch.randint(4, (200, 2)) * 1e-21
+    x = torch.nn.functional.pad(torch.randint(4, (200, 2)) * 1e-21, (1, 0), value=1)
     expected = [brute_graph(x, 20), brute_radius_graph(x, 1.5e-21), serial_fps(x, 100)]
     torch.set_flush_denormal(True)
     try:

@@ -33,6 +33,14 @@ def test_ids_are_pygs(device, dtype, start, end, size):
     assert ids.tolist() == numbered_one_by_one(pos, size, batch, start, end)
 
 
+@pytest.mark.parametrize(("size", "dim"), [(100, 4), (100, 5), (100, 9), (300_000, 2)])
+def test_many_axes_and_many_points(device, size, dim):
+    pos, batch = torch.rand(size, dim) * 5, torch.randint(2, 5, (size,))
+    ids = voxel_grid(pos.to(device), 0.7, batch.to(device))
+    some = torch.cat([pos.argmin(0), pos.argmax(0), batch.argmin()[None], torch.arange(size)[-50:]])
+    assert ids[some].tolist() == numbered_one_by_one(pos[some], 0.7, batch[some], None, None)
+
+
 def test_known_answers(device):
     pos = torch.tensor([[0, 0], [11, 9], [2, 8], [2, 2], [8, 3]], device=device)
     assert grid_cluster(pos.float(), torch.tensor([5, 5])).tolist() == [0, 5, 3, 0, 1]

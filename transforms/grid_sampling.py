@@ -80,16 +80,18 @@ class GridSampling(SamplingTransform):
             None if value is None else as_per_axis(name, value).squeeze().tolist()
             for name, value in [("size", size), ("start", start), ("end", end)]
         )
-        check_voxel_size(as_per_axis("size", size))
+        check_voxel_size(as_per_axis("size", size).flatten().tolist())
 
     def sample(self, points: Points) -> Sample:
         rows, batch = as_rows(points.values.detach()), points.batch_vector()
         size = as_per_axis("size", self.size)
+        if batch is None and self.end is None:
+            return Voxels(pyg_knn.voxel_grid(rows, size, None, self.start))
         if self.start is not None or len(rows) == 0 or not rows.isfinite().all():
             return Voxels(pyg_knn.voxel_grid(rows, size, batch, self.start, self.end))
         if self.end is not None:
             end = per_axis("end", as_per_axis("end", self.end), rows.size(1), rows.dtype)
-            if (rows > end.to(rows.device)).any():
+            if (rows > rows.new_tensor(end)).any():
                 raise ValueError(
                     f"'end' is {self.end}, but 'pos' goes up to {rows.amax(0).tolist()}"
                 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -47,7 +48,13 @@ def main() -> None:
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", type=torch.device, default=default)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--most", type=int, default=10**7, help="points or rows")
+    parser.add_argument(
+        "--sizes",
+        type=int,
+        nargs=2,
+        default=(10, 10**7),
+        help="the fewest and the most points or rows",
+    )
     parser.add_argument("--seconds", type=float, default=0.03, help="to spend on each figure")
     parser.add_argument(
         "--real", type=Path, nargs="*", default=[], help=".npz files with 3-D 'pos'"
@@ -64,8 +71,8 @@ def main() -> None:
     families = [name for name in options.names or FAMILIES if name in FAMILIES]
     results = []
     for key in [*keys(families, options.each), *(name for name in options.names if "/" in name)]:
-        with threadpool_limits(options.threads):
-            trial = drawn(key, options.seed, options.device, real, options.most)
+        with threadpool_limits(options.threads) if options.device.type == "cpu" else nullcontext():
+            trial = drawn(key, options.seed, options.device, real, options.sizes)
             results.append(measure(key, *trial, options.device, options.seconds, options.skip))
         print(line(results[-1]), flush=True)
 

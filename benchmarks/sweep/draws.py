@@ -79,9 +79,11 @@ class Cloud:
 class Draw(random.Random):
     """Notes what it has drawn, so that a workload describes itself."""
 
-    def __init__(self, seed: str, device: torch.device, real: Sequence[Tensor], most: int) -> None:
+    def __init__(
+        self, seed: str, device: torch.device, real: Sequence[Tensor], sizes: tuple[int, int]
+    ) -> None:
         super().__init__(seed)
-        self.device, self.real, self.most = device, real, most
+        self.device, self.real, (self.least, self.most) = device, real, sizes
         self.notes: dict[str, Any] = {}
         torch.manual_seed(self.getrandbits(32))
 
@@ -89,6 +91,10 @@ class Draw(random.Random):
         """Log-uniform."""
         self.notes[name] = round(math.exp(self.uniform(math.log(low), math.log(max(low, high)))))
         return self.notes[name]
+
+    def size(self) -> int:
+        """Of points or rows."""
+        return self.count("n", self.least, self.most)
 
     def pick(self, name: str, options: Sequence[Any]) -> Any:
         self.notes[name] = self.choice(options)
@@ -119,7 +125,7 @@ class Draw(random.Random):
         most_examples: int = 100_000,
         may_shuffle: bool = True,
     ) -> Cloud:
-        size = self.count("n", 10, self.most)
+        size = self.size()
         dim = dim or (3 if self.random() < 0.5 else self.count("dim", 1, 1024))
         self.notes["dim"] = dim
         self.limit(size * dim, 1e7, 4e7)

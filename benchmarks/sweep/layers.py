@@ -12,7 +12,7 @@ from torch import Tensor
 
 import pyg_knn
 
-from .draws import Draw, Trial, is_close
+from .draws import Draw, Run, Trial, is_close
 
 
 def _layer(name: str, draw: Draw, library: Any, width: int, k: int) -> Any:
@@ -49,7 +49,10 @@ def layer(name: str, draw: Draw) -> Trial:
             name, [batch]
         )
         ours, stock = (_layer(name, draw, of, width, k).to(x.device) for of in (pyg_knn.nn, pyg))
-    wrap = draw.with_backward([x])
+    with_backward = draw.with_backward([x])
+
+    def wrap(run: Run) -> Run:
+        return with_backward(run) if x.requires_grad else torch.no_grad()(lambda: run())
 
     def is_right(found: Tensor) -> bool:
         """A float64 search would find other neighbours, so those layers are checked in float32."""

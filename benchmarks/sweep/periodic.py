@@ -16,7 +16,7 @@ from .draws import Cloud, Draw, Run, Trial, is_close
 
 
 def _crystals(draw: Draw, name: str) -> tuple[Cloud, Tensor, int, float]:
-    size = draw.count("n", 10, draw.most)
+    size = draw.size()
     most_examples = min(size // 2, 2000 if name.endswith("Graph") else 100_000)
     examples = draw.count("examples", 1, most_examples * (draw.random() < 0.7))
     sizes = draw.sizes(size, examples, examples > 1 and draw.pick("mixed", [False, True]))

@@ -20,7 +20,7 @@ COMPOSITE = ["softmax", "log_softmax", "logsumexp", "std"]
 
 def _rows(draw: Draw, dtypes: Any, may_shuffle: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Values, their index and its ptr."""
-    size, width = draw.count("n", 10, draw.most), draw.count("width", 1, 1024)
+    size, width = draw.size(), draw.count("width", 1, 1024)
     groups = draw.count("groups", 1, size)
     src = draw.values((size, width), draw.pick("dtype", dtypes))
     sizes = draw.sizes(size, groups, draw.pick("mixed", [False, True]))

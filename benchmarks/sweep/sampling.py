@@ -109,7 +109,7 @@ def voxels(name: str, draw: Draw) -> Trial:
 
 
 def batches(name: str, draw: Draw) -> Trial:
-    size = draw.count("n", 10, draw.most)
+    size = draw.size()
     examples = draw.count("examples", 1, min(size, 100_000))
     sizes = draw.sizes(size, examples, draw.pick("mixed", [False, True])).to(draw.device)
     batch, ptr = torch.repeat_interleave(sizes), torch.nn.functional.pad(sizes.cumsum(0), (1, 0))

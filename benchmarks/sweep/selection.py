@@ -14,11 +14,11 @@ from .draws import DTYPES, FLOATS, Draw, Run, Trial, is_close
 
 
 def topk(name: str, draw: Draw) -> Trial:
-    length = draw.count("n", 10, draw.most)
+    length = draw.size()
     rows, k = draw.count("rows", 1, 100_000), draw.count("k", 1, min(length, 2048))
     values, dim = (
         draw.values((rows, length), draw.pick("dtype", DTYPES)),
-        draw.pick("dim", [1, 1, 0]),
+        int(not draw.pick("columns", [False, False, True])),
     )
     values = values if dim else values.T.contiguous()
     wrap = draw.with_backward([values])
@@ -30,7 +30,7 @@ def topk(name: str, draw: Draw) -> Trial:
 
 
 def segment_topk(name: str, draw: Draw) -> Trial:
-    size = draw.count("n", 10, draw.most)
+    size = draw.size()
     groups = draw.count("groups", 1, min(size, 100_000))
     sizes = draw.sizes(size, groups, draw.pick("mixed", [False, True]))
     k = draw.count("k", 1, min(int(sizes.max()), 2048))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+from torch_geometric.data import Data
 
 from ..measure import median_ms
 from . import layers, periodic, reductions, sampling, search, selection
@@ -40,7 +43,7 @@ def keys(families: Sequence[str], each: int) -> Iterator[str]:
 
 
 def drawn(
-    key: str, seed: int, device: torch.device, real: Sequence[Tensor], most: int
+    key: str, seed: int, device: torch.device, real: Sequence[Tensor], sizes: tuple[int, int]
 ) -> tuple[str, Trial]:
     """A family's names take turns, in an order that the seed sets."""
     family, number = key.split("/")
@@ -48,7 +51,7 @@ def drawn(
     name = names[int(number) % len(names)]
     for attempt in count():
         with suppress(TooLarge):
-            draw = Draw(f"{seed}/{key}/{attempt}", device, real, most)
+            draw = Draw(f"{seed}/{key}/{attempt}", device, real, sizes)
             trial = FAMILIES[family][name](name, draw)
             break
     words = (
@@ -70,14 +73,21 @@ def measure(
     result = trial.run()
     if not trial.is_right(result):
         raise AssertionError(f"{key} is wrong: {workload}")
-    parts = result.to_dict() if hasattr(result, "to_dict") else result
-    moved = sum(t.nbytes for t in tree_leaves([parts, *trial.inputs]) if isinstance(t, Tensor))
+    is_data = isinstance(result, Data)
+    parts = tree_leaves([result.to_dict() if is_data else result, *trial.inputs])
+    moved = sum(part.nbytes for part in parts if isinstance(part, Tensor))
+    data = result if is_data else None
     del result, parts
     ms, times = median_ms(trial.run, device, seconds), {}
     for name, prepare in trial.peers.items():
         try:
             if name not in skipped and (run := prepare()):
-                times[name] = _peer_ms(run, device, seconds, 5 * ms)
+                times[name] = _peer_ms(
+                    partial(_as_transform, data, run) if is_data and name != "PyG" else run,
+                    device,
+                    seconds,
+                    5 * ms,
+                )
         except ImportError:
             pass
         except Exception as error:
@@ -86,6 +96,11 @@ def measure(
         half = torch.ones(moved // 2, dtype=torch.uint8, device=device)
         times["floor"] = median_ms(half.clone, device, seconds)
     return Result(key, workload, ms, *min(times.items(), key=lambda item: item[1]))
+
+
+def _as_transform(data: Any, run: Run) -> None:
+    """The least that a transform adds to a function: a shallow copy, which takes the result."""
+    copy.copy(data).result = run()
 
 
 def _peer_ms(run: Run, device: torch.device, seconds: float, hopeless_ms: float) -> float:

@@ -124,6 +124,32 @@ inline void bind_fps(py::module_& module) {
       Unlocked());
 }
 
+inline void bind_voxels(py::module_& module) {
+  module.attr("VOXEL_AXES") = kVoxelAxes;
+  module.def(
+      "extent_of",
+      [](const AxesFields& axes, Address mailbox, Address stream) {
+        const auto found = extent_of(to_axes(axes), at(mailbox), at(stream));
+        const auto list = [](const double* corner) {
+          return std::vector(corner, corner + kVoxelAxes);
+        };
+        return std::tuple(list(found.low), list(found.high), found.least, found.most);
+      },
+      Unlocked());
+  // `lines` has the origin, the size and the number of cells of each axis.
+  module.def(
+      "voxel_ids",
+      [](const AxesFields& axes, const std::vector<std::tuple<double, double, uint64_t>>& lines,
+         int64_t least, Address ids, Address stream) {
+        Grid grid{to_axes(axes), {}, {}, {}, least, at<int64_t>(ids)};
+        for (int c = 0; c < kVoxelAxes && grid.has(c); ++c) {
+          std::tie(grid.origin[c], grid.size[c], grid.counts[c]) = lines.at(c);
+        }
+        run(grid, at(stream));
+      },
+      Unlocked());
+}
+
 // From a pair of `allocate(bytes, stream)` and `release(address)`. torch's allocator follows the
 // stream, so the memory may go once the kernels are launched.
 class Scratch {
@@ -234,6 +260,7 @@ inline void bind_backend(py::module_& module) {
   bind_knn(module);
   bind_radius(module);
   bind_fps(module);
+  bind_voxels(module);
   bind_reductions(module);
   bind_selection(module);
   bind_pairs(module);

@@ -27,6 +27,13 @@ void use_threads(Address parallel_for, Address count) {
                    reinterpret_cast<decltype(TorchThreads::count)>(count)};
 }
 
+void heed_signals(Address main_thread) {
+  signals = {pthread_t(main_thread), [] {
+               py::gil_scoped_acquire locked;
+               if (PyErr_CheckSignals()) throw py::error_already_set();
+             }};
+}
+
 }  // namespace
 }  // namespace pyg_knn
 
@@ -34,4 +41,5 @@ PYBIND11_MODULE(PYG_KNN_MODULE, module) {
   pyg_knn::bind_backend(module);
   module.def("instruction_sets", pyg_knn::instruction_sets);
   module.def("use_threads", pyg_knn::use_threads);
+  module.def("heed_signals", pyg_knn::heed_signals);
 }

@@ -89,6 +89,13 @@ inline Picks to_picks(const PicksFields& fields) {
   return {at<int64_t>(positions), at<int64_t>(offsets), examples, widest, largest};
 }
 
+using AxesFields = std::tuple<CloudFields, int, bool, int>;
+
+inline Axes to_axes(const AxesFields& fields) {
+  const auto [cloud, dim, is_double, first] = fields;
+  return {to_cloud(cloud), dim, is_double, first};
+}
+
 // The type, the outer size and the width, then the Groups: their array, and whether it is a ptr.
 using LayoutFields = std::tuple<int, int64_t, int64_t, Address, bool, uint32_t, uint32_t>;
 using RowsFields = std::tuple<Address, Address, Address, uint32_t>;

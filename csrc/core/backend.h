@@ -9,6 +9,7 @@
 #include "core/radius.h"
 #include "core/reduction.h"
 #include "core/selection.h"
+#include "core/voxels.h"
 
 namespace pyg_knn {
 
@@ -26,7 +27,8 @@ struct Path {
 // kMailboxBytes of pinned memory. Without one, nothing waits and nothing is returned, and an
 // irregular or faulty input fails a device-side assert.
 inline constexpr int kMailboxSlots = 128;
-inline constexpr size_t kMailboxBytes = kMailboxSlots * sizeof(Survey);
+inline constexpr size_t kMailboxBytes = kMailboxSlots * sizeof(Extent<double>);
+static_assert(sizeof(Survey) <= sizeof(Extent<double>));
 template <class Subject>
 std::optional<Survey> survey(const Subject& subject, int64_t last_example, void* mailbox,
                              Stream stream);
@@ -88,6 +90,10 @@ void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, St
 size_t fps_scratch_bytes(const Sampling& sampling, uint32_t largest, std::optional<bool> tree);
 void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree, void* scratch,
          void* mailbox, Stream stream);
+
+// For a cloud that has points. The first waits for the device through `mailbox`.
+Extent<double> extent_of(const Axes& axes, void* mailbox, Stream stream);
+void run(const Grid& grid, Stream stream);
 
 // These wait for nothing. `run` is false if the CPU met an index or a ptr that is out of range.
 // A reduction must `begin` first, for which it needs no outputs yet.

@@ -185,8 +185,11 @@ struct Tiling {
   template <class T>
   PYG_KNN_INLINE Survey survey_share(int64_t last_example, Stride stride) const {
     Survey survey{};
+    Spans spans(atoms);
     const bool sound = check_examples(atoms, last_example, stride, [&](int64_t example) {
-      const uint32_t size = atoms.span_of(example).size();
+      const Span span = spans.of(example);
+      const uint32_t size = span.size();
+      survey.check_scale<T>(3, atoms, span);
       survey = survey + Survey{0, uint64_t{size} * size, 0, size};
     });
     survey.irregular = !sound;

@@ -64,4 +64,33 @@ struct Cloud {
   }
 };
 
+// The spans of ascending examples. The CPU gallops on from the last, which many small ones need.
+class Spans {
+ public:
+  PYG_KNN_INLINE explicit Spans(const Cloud& cloud) : cloud_(cloud) {}
+
+  PYG_KNN_INLINE Span of(int64_t example) {
+#ifndef __CUDA_ARCH__
+    if (const int64_t* batch = cloud_.batch) {
+      const uint32_t begin = end_ = first_past(batch, [&](int64_t own) { return own >= example; });
+      return {begin, end_ = first_past(batch, [&](int64_t own) { return own > example; })};
+    }
+#endif
+    return cloud_.span_of(example);
+  }
+
+ private:
+  template <class Test>
+  uint32_t first_past(const int64_t* batch, Test is_past) const {
+    int64_t low = end_, step = 1;
+    for (; low + step <= cloud_.size && !is_past(batch[low + step - 1]); step *= 2) low += step;
+    while (step /= 2)
+      low += low + step <= cloud_.size && !is_past(batch[low + step - 1]) ? step : 0;
+    return low;
+  }
+
+  const Cloud& cloud_;
+  uint32_t end_ = 0;
+};
+
 }  // namespace pyg_knn

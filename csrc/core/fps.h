@@ -41,8 +41,11 @@ struct Sampling {
   template <class T>
   PYG_KNN_INLINE Survey survey_share(int64_t last_example, Stride stride) const {
     Survey survey{};
+    Spans spans(cloud);
     const bool sound = check_examples(cloud, last_example, stride, [&](int64_t example) {
-      const uint32_t size = cloud.span_of(example).size(), picks = quota(example, size);
+      const Span span = spans.of(example);
+      const uint32_t size = span.size(), picks = quota(example, size);
+      survey.check_scale<T>(dim, cloud, span);
       survey = survey + Survey{picks, 0, picks, size, uint64_t(example) + 1};
     });
     survey.irregular = !sound;

@@ -21,6 +21,7 @@ struct Search {
   const double* radii;  // of a radius search, one for each row; or null
   double p = 2;         // the Minkowski order; only kNN without cosine has any other
   bool rooted = true;   // or else a table holds the sums that were compared, which a root can tie
+  bool seeks_non_finite = true;  // in the survey
 
   // The distance that users see.
   template <class T>
@@ -44,15 +45,19 @@ struct Search {
   template <class T>
   PYG_KNN_INLINE Survey survey_share(int64_t last_example, Stride stride) const {
     Survey survey{};
-    bool non_finite = any_non_finite(y.row<T>(0, 0), int64_t{y.size} * dim, stride);
+    const int64_t sought = seeks_non_finite ? dim : 0;
+    bool non_finite = any_non_finite(y.row<T>(0, 0), y.size * sought, stride);
+    Spans of_x(x), of_y(y);
     bool sound = check_examples(y, last_example, stride, [&](int64_t example) {
-      const Span queries = y.span_of(example), points = same ? queries : x.span_of(example);
+      const Span queries = of_y.of(example), points = same ? queries : of_x.of(example);
+      if (p == 2 && points.size() > 0)
+        survey.check_scale<T>(dim, x, points, same ? nullptr : &y, queries);
       const uint64_t count = queries.size();
       const uint32_t length = row_length(points);
       survey = survey + Survey{count * length, count * points.size(), length, points.size()};
     });
     if (!same) {
-      non_finite |= any_non_finite(x.row<T>(0, 0), int64_t{x.size} * dim, stride);
+      non_finite |= any_non_finite(x.row<T>(0, 0), x.size * sought, stride);
       sound &= check_examples(x, last_example, stride, [](int64_t) {});
     }
     for (int64_t i = stride.first; radii && i < y.size; i += stride.step) {

@@ -5,11 +5,12 @@
 #include "core/cloud.h"
 #include "core/key.h"
 #include "core/metric.h"
+#include "core/scale.h"
 
 namespace pyg_knn {
 
 // What is wrong with an input. pyg_knn/ops/survey.py has the same list.
-enum class Fault { kNone, kBadValue, kManyImages, kFarAtom, kFlatCell };
+enum class Fault { kNone, kBadValue, kManyImages, kFarAtom, kFlatCell, kOutOfRange };
 
 struct Survey {
   uint64_t edges;     // if all points are finite
@@ -34,6 +35,16 @@ struct Survey {
 
   PYG_KNN_INLINE void note(Fault found, uint32_t item) {
     if (found != Fault::kNone) fault = greater(fault, uint64_t(found) << 32 | item);
+  }
+
+  // The item is a position in `first`.
+  template <class T>
+  PYG_KNN_INLINE void check_scale(int dim, const Cloud& first, Span span,
+                                  const Cloud* second = nullptr, Span second_span = {}) {
+    ScaleVote<T> vote;
+    vote.poll(first, dim, span);
+    if (second && !vote.is_out_of_range()) vote.poll(*second, dim, second_span);
+    if (vote.is_out_of_range()) note(Fault::kOutOfRange, span.begin);
   }
 };
 

@@ -27,9 +27,11 @@ struct Schedule {
   Schedule(const Cloud& points, const Cloud& queries, int dim) {
     const int64_t work = Example{0, {0, points.size}, {0, queries.size}}.work();
     threads = work * dim < kLeastSharedWork ? 1 : thread_count();
-    for (uint32_t position = 0; position < queries.size;) {
-      const int64_t number = queries.example_at(position);
-      const Example example{number, points.span_of(number), queries.span_of(number)};
+    Spans of_points(points), of_queries(queries);
+    for (int64_t position = 0, number = -1; position < queries.size;) {
+      number = queries.ptr ? number + 1 : queries.example_at(position);
+      const Example example{number, of_points.of(number), of_queries.of(number)};
+      if (example.queries.size() == 0) continue;
       const bool is_large = threads > 1 && example.work() > work / (2 * threads) &&
                             example.work() * dim >= kLeastSharedWork * threads / 2;
       (is_large || example.work() == work ? large : small).push_back(example);
@@ -56,12 +58,18 @@ template <class Collector, class Body>
 void share_leaves(int64_t count, int threads, Collector& spare, Body body) {
   constexpr int64_t kLeavesPerTask = 16;
   if (threads == 1) {
-    for (int64_t i = 0; i < count; ++i) body(i, spare);
+    for (int64_t i = 0; i < count; ++i) {
+      if (i > 0) stop_if_asked();
+      body(i, spare);
+    }
     return;
   }
   const auto worker = [&](Tasks& tasks) {
     Collector own{};
-    tasks.each([&](int64_t i) { body(i, own); });
+    tasks.each([&](int64_t i) {
+      stop_if_asked();
+      body(i, own);
+    });
   };
   run_workers(count, threads, worker, lesser(kLeavesPerTask, count / (4 * threads) + 1));
 }

@@ -47,7 +47,10 @@ class Sampler {
         start != kNoIndex) {
       best = {0, start, uint32_t(std::find(ids.begin(), ids.end(), start) - ids.begin())};
     }
+    // A pick meets at most every coordinate.
+    const uint32_t check_mask = levels_[0].low.size() > 1 << 20 ? 15 : 1023;
     for (uint32_t i = 0; i < finite; ++i) {
+      if ((i & check_mask) == check_mask) stop_if_asked();
       picks[i] = best.id;
       levels_[0].sums[best.place] = kGone;
       pick_ = &levels_[0].low[best.place / kLeaf * stride() + best.place % kLeaf];

@@ -1,6 +1,8 @@
 // The k best keys of up to kLeaf queries, a query to a SIMD lane. Candidates wait until a query has
 // about as many as it keeps; then its group of lanes is sorted and merged by networks, which have
 // no branches to mispredict. The worst key is stale in between, which only lets more of them wait.
+//
+// A list of one key is its own worst, and needs none of that.
 #pragma once
 
 #include <vector>
@@ -62,21 +64,22 @@ class NearestLists {
 
   // Each list keeps `wanted` keys, and has least_key in its further slots up to `length`.
   void reset(int queries, uint32_t wanted, uint32_t length) {
+    const Key<T> worst = wanted ? no_key<T>() : least_key<T>();
+    std::fill_n(worst_distance_, kLeaf, worst.distance());
+    std::fill_n(worst_index_, kLeaf, worst.index());
+    due_ = 0;
+    leaves_met_ = 0;
+    if ((is_single_ = wanted <= 1)) return;
     slots_ = round_up(length, kBlock);
     batch_ = greater<int64_t>(wanted, kBlock);
     pitch_ = slots_ + round_up(batch_ + kLeaf, kBlock);
     const int groups = ceil_div(queries, kGroup);
     if (keys_.size() < size_t(groups * pitch_)) keys_.resize(groups * pitch_);
-    const Key<T> worst = wanted ? no_key<T>() : least_key<T>();
     for (int group = 0; group < groups; ++group) {
       std::fill_n(list(group), pitch_, Keys<T>::all(no_key<T>()));
       std::fill(list(group) + wanted, list(group) + slots_, Keys<T>::all(least_key<T>()));
     }
     std::fill_n(waiting_, kLeaf, 0);
-    std::fill_n(worst_distance_, kLeaf, worst.distance());
-    std::fill_n(worst_index_, kLeaf, worst.index());
-    due_ = 0;
-    leaves_met_ = 0;
   }
 
   int64_t leaves_met() const { return leaves_met_; }  // by all queries together
@@ -93,9 +96,10 @@ class NearestLists {
 
   // Adds the points of a leaf that have a bit in `chosen`.
   PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
+    ++leaves_met_;
+    if (is_single_) return chosen ? keep_best(query, chosen, distances, ids) : void();
     Keys<T>* top = list(query / kGroup) + slots_ + waiting_[query];
     const int64_t waiting = waiting_[query] += __builtin_popcount(chosen);
-    ++leaves_met_;
     due_ |= uint32_t{waiting >= batch_} << (query / kGroup);
     for_each_bit(chosen, [&](int i) { top++->set(query % kGroup, {distances[i], ids[i]}); });
   }
@@ -107,7 +111,7 @@ class NearestLists {
   }
 
   void merge_all(int queries) {
-    for (int group = 0; group * kGroup < queries; ++group) merge(group);
+    for (int group = 0; !is_single_ && group * kGroup < queries; ++group) merge(group);
   }
 
   // Writes the rows of the `chosen` queries, whose lists have `length` slots and are all merged.
@@ -120,7 +124,11 @@ class NearestLists {
       const uint32_t query = __builtin_ctz(chosen);
       const Row row = output.row(search, ids[query]);
       const Keys<T>* keys = keys_.data() + query / kGroup * pitch_;
-      for (uint32_t rank = 0; rank < length; ++rank) {
+      for (uint32_t rank = 0; is_single_ && rank < length; ++rank) {
+        const Key<T> best(worst_distance_[query], worst_index_[query]);
+        output.write(search, row, rank, rank + 1 < length ? least_key<T>() : best);
+      }
+      for (uint32_t rank = 0; !is_single_ && rank < length; ++rank) {
         output.write(search, row, rank, keys[length - 1 - rank].get(query % kGroup));
       }
       if (length < row.length) pad(given_search, given_output, row, length);
@@ -135,6 +143,13 @@ class NearestLists {
  private:
   // A group's slots, followed by its waiting keys and then by no_key.
   Keys<T>* list(int group) { return keys_.data() + group * pitch_; }
+
+  __attribute__((noinline)) void keep_best(int query, uint32_t chosen, const T* distances,
+                                           const uint32_t* ids) {
+    Key<T> best(worst_distance_[query], worst_index_[query]);
+    for_each_bit(chosen, [&](int i) { keep_lesser(best, {distances[i], ids[i]}); });
+    worst_distance_[query] = best.distance(), worst_index_[query] = best.index();
+  }
 
   void merge(int group) {
     uint32_t* waiting = waiting_ + group * kGroup;
@@ -156,6 +171,7 @@ class NearestLists {
 
   std::vector<Keys<T>> keys_;
   int64_t slots_, batch_, pitch_ = 0, leaves_met_;
+  bool is_single_;
   uint32_t due_;  // a bit for each group that has a batch waiting
   uint32_t waiting_[kLeaf];
   T worst_distance_[kLeaf];

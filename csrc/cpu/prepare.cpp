@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "core/backend.h"
+#include "cpu/examples.h"
 #include "cpu/pages.h"
-#include "cpu/threads.h"
 
 namespace pyg_knn {
 
@@ -19,11 +19,12 @@ template std::optional<Survey> survey(const Tiling&, int64_t, void*, Stream);
 template std::optional<Survey> survey(const Sampling&, int64_t, void*, Stream);
 
 void row_lengths(const Search& search, int64_t* lengths, Stream) {
-  for (uint32_t position = 0; position < search.y.size;) {
-    const int64_t example = search.y.example_at(position);
-    const uint32_t length = search.row_length(search.x.span_of(example));
-    for (const uint32_t end = search.y.span_of(example).end; position < end; ++position) {
-      lengths[search.y.id(position)] = length;
+  const Schedule schedule(search);
+  for (const auto* examples : {&schedule.small, &schedule.large}) {
+    for (const auto& [_, points, queries] : *examples) {
+      for (uint32_t i = queries.begin; i < queries.end; ++i) {
+        lengths[search.y.id(i)] = search.row_length(points);
+      }
     }
   }
 }
@@ -68,9 +69,8 @@ void write_images(const Tiling& tiling, const TilingOutput& output, uint32_t ima
 }
 
 void fps_quotas(const Sampling& sampling, int64_t* quotas, uint32_t examples, Stream) {
-  for (uint32_t i = 0; i < examples; ++i) {
-    quotas[i] = sampling.quota(i, sampling.cloud.span_of(i).size());
-  }
+  Spans spans(sampling.cloud);
+  for (uint32_t i = 0; i < examples; ++i) quotas[i] = sampling.quota(i, spans.of(i).size());
 }
 
 }  // namespace pyg_knn

@@ -3,6 +3,7 @@
 #include "cpu/examples.h"
 #include "cpu/radius_counts.h"
 #include "cpu/radius_rows.h"
+#include "cpu/row_sums.h"
 #include "cpu/walk.h"
 
 namespace pyg_knn {
@@ -150,10 +151,31 @@ class CpuRadiusSearch : public RadiusSearch {
       centre.write<T>(output, row.begin + i, {{}, kNoIndex});
     }
     if (!output.distances) return;
-    for (uint32_t i = 0; i < row.length; ++i) {
+    uint32_t done = 0;
+    if constexpr (D == 0) done = write_wide_distances(output, row, ids, found);
+    for (uint32_t i = done; i < row.length; ++i) {
       static_cast<T*>(output.distances)[row.begin + i] = Centre::distance(
           output, centre.sum_with<T>(reach, search_.dim, example, i < found ? ids[i] : kNoIndex));
     }
+  }
+
+  // Returns how many it wrote. A few are quicker one by one.
+  uint32_t write_wide_distances(const RadiusOutput& output, Row row, const uint32_t* ids,
+                                uint32_t found) const {
+    const int64_t dim = search_.dim;
+    uint32_t first = 0;
+    for (; dim >= kLanes<T> && first + 2 < found; first += kLanes<T>) {
+      const T* points[kLanes<T>];
+      for (uint32_t i = 0; i < kLanes<T>; ++i) {
+        points[i] = static_cast<const T*>(reach_.x) + ids[lesser(first + i, found - 1)] * dim;
+      }
+      const auto sums = exact_sums(static_cast<const T*>(reach_.y) + row.query * dim, points, dim);
+      for (uint32_t i = first; i < lesser(first + kLanes<T>, found); ++i) {
+        static_cast<T*>(output.distances)[row.begin + i] =
+            Centre::distance(output, sums[i - first]);
+      }
+    }
+    return lesser(first, found);
   }
 
   // Calls `start(trees)` for each example, then `body(trees, example, index, collector)` for each
@@ -163,8 +185,11 @@ class CpuRadiusSearch : public RadiusSearch {
     const auto run = [&](const Example& example, std::unique_ptr<Trees>& kept, int threads,
                          Trees& spare, Collector& collector) {
       const bool built = kept != nullptr;
-      if (!built && (threads > 1 || example.points.size() + example.queries.size() >= kLeastKept ||
-                     kept_.size() == 1)) {
+      if (!built &&
+          (threads > 1 ||
+           (int64_t{example.points.size()} + example.queries.size()) * ceil_div(search_.dim, 4) >=
+               kLeastKept ||
+           kept_.size() == 1)) {
         kept = std::make_unique<Trees>(search_.dim, true);
       }
       Trees& trees = kept ? *kept : spare;

@@ -75,7 +75,7 @@ bool reduce_as(const Reduction& reduction) {
     const size_t input_bytes = groups.rows * reduction.width * sizeof(T);
     if (reduction.any_order && reduction.outer == 1 && reduction.width <= count_of<V>() &&
         !input.source && (sizeof(V) == 16 || groups.count * sizeof(Reducer) <= input_bytes)) {
-      if constexpr (sizeof(Reducer) == 16 && std::is_arithmetic_v<T>) {
+      if constexpr (sizeof(V) == 16 && std::is_arithmetic_v<T>) {
         using Scalar = typename Kind::template Of<Wide<T>>;
         if (reduction.width == 1) return reduce_rows<T, Scalar, Wide<T>>(reduction);
       }

@@ -2,9 +2,13 @@
 // torch.set_num_threads and hang in forked DataLoader workers.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <exception>
+#include <utility>
 
 #include "core/portable.h"
 
@@ -43,6 +47,29 @@ class DefaultFloatMode {
   std::fenv_t saved_;
 };
 
+// Only Python's main thread may run its signal handlers. `check` throws what they raise.
+struct Signals {
+  pthread_t main_thread;
+  void (*check)();
+};
+
+inline Signals signals{};
+
+// Whether the work that this thread shares in has failed on another.
+inline thread_local const std::atomic<bool>* has_failed = nullptr;
+
+// For long loops to call every millisecond or so. It throws after Ctrl-C, or another's exception.
+__attribute__((noinline)) inline void stop_if_asked() {
+  using Clock = std::chrono::steady_clock;
+  if (has_failed && has_failed->load(std::memory_order_relaxed)) throw std::exception();
+  if (!signals.check || !pthread_equal(pthread_self(), signals.main_thread)) return;
+  // Checking takes the interpreter's lock, which another thread may hold for milliseconds.
+  static Clock::time_point due;
+  if (Clock::now() < due) return;
+  signals.check();
+  due = Clock::now() + std::chrono::milliseconds(100);
+}
+
 // Hands out [0, count) to whichever thread asks next, `step` at a time.
 class Tasks {
  public:
@@ -51,11 +78,16 @@ class Tasks {
   template <class Body>
   void each(Body body) {
     for (int64_t first; (first = next_.fetch_add(step_, std::memory_order_relaxed)) < count_;) {
-      for (int64_t i = first, end = lesser(first + step_, count_); i < end; ++i) body(i);
+      for (int64_t i = first, end = lesser(first + step_, count_); i < end; ++i) {
+        if (i % kTasksPerCheck == kTasksPerCheck - 1) stop_if_asked();
+        body(i);
+      }
     }
   }
 
  private:
+  static constexpr uint64_t kTasksPerCheck = 32;
+
   const int64_t count_, step_;
   std::atomic<int64_t> next_{0};
 };
@@ -68,11 +100,14 @@ void run_workers(int64_t count, int threads, Worker worker, int64_t step = 1) {
   std::atomic<bool> failed{false};
   auto guarded = [&] {
     DefaultFloatMode mode;
+    const auto* const outer = has_failed;
+    if (!outer) has_failed = &failed;
     try {
       worker(tasks);
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
     }
+    has_failed = outer;
   };
   if (threads > 1 && count > step) {
     const auto call = [](int64_t, int64_t, void* context) {

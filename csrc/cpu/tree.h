@@ -59,12 +59,13 @@ class Tree {
     cuts_space_ = cuts_space;
     read(cloud, span);
     if (root_.size == 0) return;
-    measure(root_);
-    std::vector<Node*> frontier{&root_};
+    if (cuts_space) measure(root_);
+    if (threads == 1) return finish(root_);
+    std::vector<Node*> frontier{&root_}, parents;
     const uint32_t share = greater<uint32_t>(root_.size / (4 * threads), 64 * kLeaf);
     // Level by level while nodes are large, then a whole subtree to a task.
     while (!frontier.empty()) {
-      const auto is_large = [&](const Node* node) { return threads > 1 && node->size > share; };
+      const auto is_large = [&](const Node* node) { return node->size > share; };
       std::vector<Node*> large, next;
       std::copy_if(frontier.begin(), frontier.end(), std::back_inserter(large), is_large);
       if (large.empty()) break;
@@ -72,8 +73,10 @@ class Tree {
       std::remove_copy_if(frontier.begin(), frontier.end(), std::back_inserter(next), is_large);
       for (Node* node : large) next.insert(next.end(), {&node->children[0], &node->children[1]});
       frontier.swap(next);
+      if (!cuts_space) parents.insert(parents.begin(), large.begin(), large.end());
     }
     parallel_for(frontier.size(), threads, [&](int64_t i) { finish(*frontier[i]); });
+    for (Node* node : parents) enclose_children(*node);
   }
 
   static void list_leaves(const Node& node, std::vector<const Node*>& leaves) {
@@ -112,27 +115,33 @@ class Tree {
         continue;
       }
       T* copy = row(0, root_.size);
-      for (int c = 0; c < width(); ++c) copy[c] = c < dim() ? point[c] : 0;
+      store(copy + width() - kChunk, Chunk{});
+      for (int c = 0, end = dim(); c < end; ++c) copy[c] = point[c];
       ids_[0][root_.size++] = cloud.id(position);
     }
   }
 
+  // From both ends at once, for two chains of comparisons.
+  template <class V>
+  PYG_KNN_INLINE void measure_axes(Node& node, int c) const {
+    const T *front = row(node.side, node.begin) + c, *back = front + (node.size - 1L) * width();
+    V low[2] = {load<V>(front), load<V>(back)}, high[2] = {low[0], low[1]};
+    for (; front <= back; front += width(), back -= width()) {
+      const V ends[2] = {load<V>(front), load<V>(back)};
+      for (int i = 0; i < 2; ++i) {
+        low[i] = lesser(low[i], ends[i]);
+        high[i] = greater(high[i], ends[i]);
+      }
+    }
+    store(node.corners.data() + c, lesser(low[0], low[1]));
+    store(node.corners.data() + width() + c, greater(high[0], high[1]));
+  }
+
   void measure(Node& node) const {
     if constexpr (D == 0) node.corners.resize(2 * width());
-    for (int c = 0; c < width(); c += kChunk) {
-      // From both ends at once, for two chains of comparisons.
-      const T *front = row(node.side, node.begin) + c, *back = front + (node.size - 1L) * width();
-      Chunk low[2] = {load<Chunk>(front), load<Chunk>(back)}, high[2] = {low[0], low[1]};
-      for (; front <= back; front += width(), back -= width()) {
-        const Chunk ends[2] = {load<Chunk>(front), load<Chunk>(back)};
-        for (int i = 0; i < 2; ++i) {
-          low[i] = lesser(low[i], ends[i]);
-          high[i] = greater(high[i], ends[i]);
-        }
-      }
-      store(node.corners.data() + c, lesser(low[0], low[1]));
-      store(node.corners.data() + width() + c, greater(high[0], high[1]));
-    }
+    int c = 0;
+    for (; D == 0 && c + kLanes<T> <= width(); c += kLanes<T>) measure_axes<Vector<T>>(node, c);
+    for (; c < width(); c += kChunk) measure_axes<Chunk>(node, c);
     const uint32_t* own = ids(node);
     node.lowest_id = std::accumulate(own, own + node.size, kNoIndex, lesser<uint32_t>);
   }
@@ -196,31 +205,65 @@ class Tree {
       child.size = i ? node.size - first : first;
       child.depth = node.depth + 1;
       child.side = node.side != cuts_space_;
-      measure(child);
+      if (cuts_space_) measure(child);
     }
   }
 
   void finish(Node& node) const {
     if (node.size > kLeaf) {
+      if (node.size > kLeaf << 10) stop_if_asked();
       split(node);
       finish(node.children[0]);
       finish(node.children[1]);
+      if (!cuts_space_) enclose_children(node);
       return;
     }
+    if (!cuts_space_) measure(node);
     const T* from = row(node.side, node.begin);
     T* to = row(!node.side, node.begin);
+    int c = 0;
+    if constexpr (D == 0) c = transpose_wide(from, to, node.size);
     for (uint32_t i = 0; i < node.size; ++i) {
-      for (int c = 0; c < width(); ++c) to[c * node.size + i] = from[i * width() + c];
+      for (int64_t n = c; n < width(); ++n) to[n * node.size + i] = from[i * width() + n];
     }
   }
 
+  void enclose_children(Node& node) const {
+    const Node &first = node.children[0], &second = node.children[1];
+    node.corners = first.corners;
+    T *low = node.corners.data(), *high = low + width();
+    for (int c = 0; c < width(); ++c) {
+      low[c] = lesser(low[c], second.low()[c]), high[c] = greater(high[c], second.high()[c]);
+    }
+    node.lowest_id = lesser(first.lowest_id, second.lowest_id);
+  }
+
+  // Takes whole squares of a vector's side. Returns how many coordinates that covers.
+  int transpose_wide(const T* from, T* to, int size) const {
+    constexpr int kSide = kLanes<T>;
+    const int covered = size < kSide ? 0 : width() / kSide * kSide;
+    for (int64_t c = 0; c < covered; c += kSide) {
+      for (int step = 0; step < size; step += kSide) {
+        const int64_t first = lesser(step, size - kSide);
+        Vector<T> square[kSide];
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i)
+          square[i] = load<Vector<T>>(from + (first + i) * width() + c);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) store(to + (c + i) * size + first, square[i]);
+      }
+    }
+    return covered;
+  }
+
   int dim_;
-  bool cuts_space_;
+  bool cuts_space_ = true;
   uint32_t capacity_ = 0;
   std::unique_ptr<T[]> rows_[2];
   std::unique_ptr<uint32_t[]> ids_[2];
   std::vector<uint32_t> non_finite_ids_;
-  Node root_;
+  Node root_{};
 };
 
 // Calls `body` with the scalar and the D of the tree that serves these points.

@@ -14,6 +14,8 @@ class Walk {
   using Node = typename Tree<T, D>::Node;
   using V = Vector<T>;
   static constexpr int kVectors = kLeaf / kLanes<T>;
+  // A long sum waits for its own terms, unless about eight run side by side.
+  static constexpr int kTeam = greater(8 / kVectors, 1), kLeastTeamDim = 8;
 
  public:
   Walk(const Search& search, const Tree<T, D>& points, const Tree<T, D>& queries, const Node& leaf,
@@ -86,29 +88,47 @@ class Walk {
   }
 
   void scan(const Node& leaf, uint32_t active) {
+    if constexpr (D == 0 && kTeam > 1 && std::is_same_v<Metric, Euclid>) {
+      while (points_.dim() >= kLeastTeamDim && __builtin_popcount(active) >= kTeam) {
+        active = scan_for<kTeam>(leaf, active);
+      }
+    }
+    while (active) active = scan_for<1>(leaf, active);
+    collector_.merge_due();
+  }
+
+  // Serves the first `Count` queries, and returns the others.
+  template <int Count>
+  PYG_KNN_INLINE uint32_t scan_for(const Node& leaf, uint32_t active) {
     const T* coordinates = points_.coordinates(leaf);
     const int64_t size = leaf.size;
-    for_each_bit(active, [&](int query) {
-      V sums[kVectors];
-      sum_up(
-          sums, points_.dim(),
-          [&](int c, int first) {
-            return load<V>(coordinates + c * size + first) - queries_[int64_t{c} * count_ + query];
-          },
-          metric_);
+    int team[Count];
+    for (int& query : team) query = __builtin_ctz(active), active &= active - 1;
+    V sums[Count * kVectors];
+    sum_up(
+        sums, points_.dim(),
+        [&](int c, int lane) {
+          return load<V>(coordinates + c * size + lane % kLeaf) -
+                 queries_[int64_t{c} * count_ + team[lane / kLeaf]];
+        },
+        metric_);
+#pragma GCC unroll 4
+    for (int n = 0; n < Count; ++n) {
+      const int query = team[n];
       const V worst = broadcast(collector_.worst_distances()[query]);
       uint32_t chosen = 0;
       T distances[kLeaf];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
-        const V sum = cosine() ? cosine_sum(sums[v], broadcast(queries_[query])) : sums[v];
+        const V own = sums[n * kVectors + v];
+        const V sum = cosine() ? cosine_sum(own, broadcast(queries_[query])) : own;
         chosen |= lanes_at_most(sum, worst) << (v * kLanes<T>);
         store(distances + v * kLanes<T>, sum);
       }
       chosen &= first_bits(size) & ~(uint32_t{&leaf == home_} << query);
       collector_.add(query, chosen, distances, points_.ids(leaf));
-    });
-    collector_.merge_due();
+    }
+    return active;
   }
 
   const Tree<T, D>& points_;

@@ -1,4 +1,4 @@
-// The passes that come before a search.
+// The passes that come before a search, and those of the voxels.
 #undef NDEBUG
 #include <cassert>
 #include <cub/block/block_reduce.cuh>
@@ -17,6 +17,9 @@ template <class Subject>
 constexpr int kSurveyThreads = std::is_same_v<Subject, Tiling> ? 512 : 1024;
 
 int64_t work_in(const Search& search) {
+  if (!search.seeks_non_finite && !search.radii && !search.x.batch && !search.y.batch) {
+    return greater(search.x.ptr_size, search.y.ptr_size);
+  }
   return int64_t{greater(search.x.size, search.y.size)} * (search.dim / 4 + 1);
 }
 int64_t work_in(const Tiling& tiling) { return tiling.atoms.size; }
@@ -37,6 +40,8 @@ __global__ void __launch_bounds__(kSurveyThreads<Subject>)
     assert(!survey.irregular &&
            "pyg_knn: a ptr must rise from 0 to the number of points, and the "
            "batch of batch_to_ptr must be sorted and within batch_size");
+    assert(Fault(survey.fault >> 32) != Fault::kOutOfRange &&
+           "pyg_knn: the squares of these coordinates overflow or vanish: rescale the points");
     assert(!survey.fault && "pyg_knn: 'r' must not be negative or NaN");
   }
 }
@@ -87,7 +92,38 @@ __global__ void quotas_kernel(Sampling sampling, int64_t* quotas, uint32_t examp
   if (i < examples) quotas[i] = sampling.quota(i, sampling.cloud.span_of(i).size());
 }
 
+constexpr int kExtentThreads = 1024;
+
+template <class T>
+__global__ void __launch_bounds__(kExtentThreads)
+    extent_kernel(Axes axes, Extent<double>* mailbox) {
+  using Reduce = cub::BlockReduce<Extent<T>, kExtentThreads>;
+  __shared__ typename Reduce::TempStorage shared;
+  const Stride stride{global_thread(), int64_t{gridDim.x} * kExtentThreads};
+  const Extent<T> extent = Reduce(shared).Sum(axes.extent<T>(stride, axes.cloud.size));
+  if (threadIdx.x == 0) mailbox[blockIdx.x] = Extent<double>::empty() + extent;
+}
+
+template <class T>
+__global__ void voxels_kernel(Grid grid) {
+  if (global_thread() < grid.cloud.size) grid.write<T>(global_thread());
+}
+
 }  // namespace
+
+Extent<double> extent_of(const Axes& axes, void* mailbox, Stream stream) {
+  const int blocks = lesser<int64_t>(ceil_div(axes.cloud.size, kExtentThreads), kMailboxSlots);
+  auto* const parts = static_cast<Extent<double>*>(mailbox);
+  launch(axes.is_double ? extent_kernel<double> : extent_kernel<float>, blocks, kExtentThreads,
+         stream, axes, on_device(parts));
+  wait_for(stream);
+  return std::accumulate(parts, parts + blocks, Extent<double>::empty());
+}
+
+void run(const Grid& grid, Stream stream) {
+  launch(grid.is_double ? voxels_kernel<double> : voxels_kernel<float>,
+         ceil_div(grid.cloud.size, kThreads), kThreads, stream, grid);
+}
 
 std::string device_problem() {
   cudaFuncAttributes attributes;
@@ -107,7 +143,7 @@ std::optional<Survey> survey(const Subject& subject, int64_t last_example, void*
                              Stream stream) {
   Subject surveyed = subject;
   if constexpr (std::is_same_v<Subject, Search>) {
-    if (!mailbox) surveyed.dim = 0;  // nobody would hear of non-finite coordinates
+    surveyed.seeks_non_finite = mailbox;  // or nobody would hear of them
   }
   const int blocks =
       lesser<int64_t>(work_in(surveyed) / kSurveyThreads<Subject> + 1, kMailboxSlots);

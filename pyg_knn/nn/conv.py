@@ -117,7 +117,7 @@ class PointNetConv(pyg.PointNetConv):
         if not (
             is_fusable(self, PointNetConv, *features, *points)
             and self.flow == "source_to_target"
-            and is_worth_fusing(edge_index, first)
+            and is_worth_fusing(edge_index, points[1].size(0), first)
         ):
             return None
         (x, _), (pos_j, pos_i), axes = features, points, points[0].size(1)
@@ -221,7 +221,7 @@ def _nearest_edges(points: Pair, k: int, batch: Batches) -> Tensor:
 
 def _fused_edge_conv(layer: Any, original: type, x: Pair, edge_index: Adj) -> Tensor | None:
     first, *rest = steps_of(layer.nn) or [layer.nn]
-    if not (is_fusable(layer, original, *x) and is_worth_fusing(edge_index, first)):
+    if not (is_fusable(layer, original, *x) and is_worth_fusing(edge_index, x[1].size(0), first)):
         return None
     x_j, x_i = x
     dtype = linear_dtype(torch.promote_types(x_i.dtype, x_j.dtype), first.weight)

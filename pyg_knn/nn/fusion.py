@@ -21,6 +21,8 @@ from pyg_knn.ops.spread import ADD
 
 # Values in all messages. With fewer, a GPU waits for the host, and fusion takes more operators.
 LEAST_FUSED_ON_GPU = 2**23
+# In values that a CPU moves: what fusion costs a call, and each output of a node.
+CPU_COSTS = (140_000, 12)
 
 _STAGES = ("propagate", "message", "aggregate", "update")
 _HOOKS = tuple(f"_{stage}_forward{when}_hooks" for stage in _STAGES[:3] for when in ("", "_pre"))
@@ -43,7 +45,7 @@ def is_fusable(layer: Any, original: type, *features: Tensor | None) -> bool:
     )
 
 
-def is_worth_fusing(edge_index: Any, first: Any) -> bool:
+def is_worth_fusing(edge_index: Any, nodes: int, first: Any) -> bool:
     """For a network's first step."""
     if not (
         is_linear(first)
@@ -53,9 +55,12 @@ def is_worth_fusing(edge_index: Any, first: Any) -> bool:
         and edge_index.size(0) == 2
     ):
         return False
-    if edge_index.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or (edge_index.is_cpu and torch.is_grad_enabled()):
         return True
-    return edge_index.size(1) * first.weight.size(0) >= LEAST_FUSED_ON_GPU
+    edges, (outputs, inputs) = edge_index.size(1), first.weight.shape
+    if edge_index.is_cpu:
+        return edges * (inputs + outputs) >= CPU_COSTS[0] + CPU_COSTS[1] * nodes * outputs
+    return edges * outputs >= LEAST_FUSED_ON_GPU
 
 
 def linear_dtype(inputs: torch.dtype, weight: Tensor) -> torch.dtype | None:

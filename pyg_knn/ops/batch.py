@@ -50,6 +50,8 @@ def _batch_to_ptr_kernel(backend: Backend, batch: Tensor, batch_size: int | None
         checks.check_ascending("batch", batch)
         checks.check_batch_values("batch", batch, batch_size)
     checks.check_size("ptr", batch_size + 1)
+    if batch.is_cpu and len(batch) < 32 * batch_size:  # a pass then beats the searches
+        return torch._convert_indices_from_coo_to_csr(batch, batch_size)
     return torch.searchsorted(batch, torch.arange(batch_size + 1, device=batch.device))
 
 

@@ -23,7 +23,18 @@ def dense(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 class Cloud:
     """Errors call the points `name`, and add `suffix` to "batch" and "ptr"."""
 
-    __slots__ = ("batch", "dim", "ids", "is_ragged", "limit", "points", "ptr", "size", "suffix")
+    __slots__ = (
+        "batch",
+        "dim",
+        "ids",
+        "is_ragged",
+        "limit",
+        "name",
+        "points",
+        "ptr",
+        "size",
+        "suffix",
+    )
 
     def __init__(
         self,
@@ -56,7 +67,7 @@ class Cloud:
         if self.dim == 0:  # all such points are equal
             self.points, self.dim = self.points.new_zeros(self.size), 1
         self.is_ragged = batch is not None or ptr is not None
-        self.batch, self.ptr, self.suffix = batch, ptr, suffix
+        self.batch, self.ptr, self.name, self.suffix = batch, ptr, name, suffix
         self.ids: Tensor | None = None
         self.limit: tuple[int, str] | None = None  # on the examples, and the argument that sets it
 

@@ -195,7 +195,7 @@ def _nearest_kernel(
 def _sums_kernel(backend: Backend, x: Tensor, y: Tensor, k: int, own: int) -> tuple[Tensor, Tensor]:
     search = Search(backend, *cloud_pair(x, y, None, None, None, None), k, own=Self(own))
     search.rooted = False
-    return search.table()
+    return search.table(wait=True)
 
 
 # A table of one cloud as (sums, index), from which tables can be merged exactly. `own` is a Self.

@@ -37,6 +37,7 @@ _UNUSUAL_KEYS = ~reduce(
     or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, key)).raw_repr() for key in _USUAL_KEYS)
 )
 _keys_of, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+_has_modes = torch._C._is_torch_function_mode_enabled  # such as a default device
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
@@ -61,12 +62,34 @@ def _on_backend(kernel: Kernel) -> Kernel:
     return dispatch
 
 
-def define(schema: str, kernel: Kernel, fake: Kernel) -> Any:
+def register(schema: str, kernel: Kernel, fake: Kernel) -> Any:
     """`kernel` gets the backend for the first argument's device, then the schema's arguments."""
     name = LIBRARY.define(schema, tags=TAGS)
     LIBRARY.impl(name, _on_backend(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyg_knn::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.pyg_knn, name).default
+
+
+def define(schema: str, kernel: Kernel, fake: Kernel) -> Kernel:
+    """Registers the operator, and returns a function that skips torch's dispatcher when it can."""
+    operator, direct = register(schema, kernel, fake), _on_backend(kernel)
+    places = [
+        i for i, entry in enumerate(operator._schema.arguments) if "Tensor" in str(entry.type)
+    ]
+
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling() or _has_modes() or _included_keys().raw_repr() & _UNUSUAL_KEYS:
+            return operator(*arguments)
+        for place in places:
+            if (tensor := arguments[place]) is not None and (
+                type(tensor) is not Tensor
+                or _keys_of(tensor).raw_repr() & _UNUSUAL_KEYS
+                or _is_recorded(tensor.requires_grad)
+            ):
+                return operator(*arguments)
+        return direct(*arguments)
+
+    return call
 
 
 def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kernel) -> Kernel:
@@ -78,7 +101,7 @@ def define_differentiable(schema: str, kernel: Kernel, fake: Kernel, apply: Kern
 
     The schema starts with the values and perhaps an index, and has any other tensors at its end.
     """
-    operator, direct = define(schema, kernel, fake), _on_backend(kernel)
+    operator, direct = register(schema, kernel, fake), _on_backend(kernel)
     is_tensor = ["Tensor" in str(argument.type) for argument in operator._schema.arguments]
     index = int(is_tensor[1])  # the values stand in where there is none
     first_other = 1 + index + is_tensor.count(False)

@@ -14,7 +14,7 @@ from torch.autograd import Function
 from torch.nn.functional import pad
 
 from pyg_knn.ops.groups import along, resized, with_zero_row
-from pyg_knn.ops.library import define_differentiable
+from pyg_knn.ops.library import define_differentiable, is_plain_tensor
 from pyg_knn.ops.reduce import (
     ARG_MAX,
     ARG_MIN,
@@ -80,6 +80,8 @@ class _Rows:
 
     def products_of_others(self, src: Tensor) -> Tensor:
         is_zero = src == 0
+        if src.is_cpu and is_plain_tensor(src) and not is_zero.any():
+            return self.spread(self.reduce(src, PRODUCT)) / src
         factors, zeros = src.masked_fill(is_zero, 1), src.masked_fill(~is_zero, 0)
         other_zeros = self.spread(self.reduce(is_zero.int())) - is_zero.int()
         # Where there is just one, it stands here as itself, which keeps the next derivative right.

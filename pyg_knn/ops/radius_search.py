@@ -13,6 +13,8 @@ from pyg_knn.ops.cloud import Cloud, address, dense
 from pyg_knn.ops.search import Search, Self, edge_rows
 from pyg_knn.ops.survey import Survey
 
+# Within this factor of 1, a radius sorts points rightly even if their squares overflow or vanish.
+USUAL_SCALE = 2.0**56
 NO_IMAGES = (0, 0, (0, 0, 0, False, False))
 
 
@@ -83,6 +85,7 @@ class RadiusSearch(Search):
 
     def edges(self, neighbour_row: int) -> Tensor:
         is_plain = self.radii is None and not self.points.is_ragged and not self.queries.is_ragged
+        is_plain &= 1 / USUAL_SCALE < self.reach[0] < USUAL_SCALE and not self.keeps_nearest
         survey = self.upper_bounds() if is_plain else self.survey()
         count = widest = 0
         if survey.edges > 0:

@@ -111,15 +111,11 @@ class Search:
         """Unless it is to `wait`, a GPU is not asked, and the figures are upper bounds."""
         backend, k = self.backend, min(self.k, self.points.size)
         mailbox = backend.mailbox() if wait else 0
-        survey = None
-        if wait or self.radii is not None or self.points.is_ragged or self.queries.is_ragged:
-            survey = run_survey(
-                lambda last: backend.kernels.survey_search(
-                    self.fields(k), last, mailbox, self.stream
-                ),
-                self.clouds,
-                self.batch_size,
-            )
+        survey = run_survey(
+            lambda last: backend.kernels.survey_search(self.fields(k), last, mailbox, self.stream),
+            self.clouds,
+            self.batch_size,
+        )
         if survey is not None and self.radii is not None and survey.fault:
             checks.check_radius(float(self.radii[survey.gravest_fault()[1]]))
         return survey or self.upper_bounds()
@@ -153,10 +149,12 @@ class Search:
         self.run(survey, (*edge_rows(edges, neighbour_row), 0, address(row_ptr), 0))
         return edges[:, edges[neighbour_row] >= 0] if survey.non_finite else edges
 
-    def table(self) -> tuple[Tensor, Tensor]:
+    def table(self, wait: bool = False) -> tuple[Tensor, Tensor]:
         """`[queries, k]` distances and indices."""
         # Only the host can sort an unsorted batch vector.
-        survey = self.survey(wait=self.points.batch is not None or self.queries.batch is not None)
+        survey = self.survey(
+            wait or self.points.batch is not None or self.queries.batch is not None
+        )
         count, width = self.queries.size, survey.widest
         tables = [
             memory.allocate((count, self.k), dtype, self.device, count * self.k)

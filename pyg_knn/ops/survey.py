@@ -15,6 +15,7 @@ class Fault(IntEnum):
     MANY_IMAGES = 2
     FAR_ATOM = 3
     FLAT_CELL = 4
+    OUT_OF_RANGE = 5
 
 
 class Survey(NamedTuple):
@@ -42,7 +43,19 @@ def run_survey(
     while found := ask(examples - 1):
         survey = Survey(*found)
         if not survey.irregular:
+            if survey.fault and survey.gravest_fault()[0] == Fault.OUT_OF_RANGE:
+                raise _out_of_range(clouds[0], survey.gravest_fault()[1])
             return survey
         for cloud in clouds:
             cloud.sort_or_raise(batch_size)
     return None
+
+
+def _out_of_range(cloud: Cloud, position: int) -> ValueError:
+    row = position if cloud.ids is None else int(cloud.ids[position])
+    size = float(cloud.points[position : position + 8].abs().nan_to_num(0, 0).max())
+    cure = "rescale them" if cloud.points.itemsize == 8 else "rescale them, or pass float64"
+    return ValueError(
+        f"the points of '{cloud.name}' from row {row} on are of size {size:.1e}, where squared "
+        f"distances overflow or vanish in {cloud.points.dtype}: {cure}"
+    )

@@ -1,9 +1,10 @@
-"""The ids of the cells of a regular grid, in torch's operators. docs/sampling.md has the rules."""
+"""The ids of the cells of a regular grid. docs/sampling.md has the rules."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import c_float
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ from pyg_knn.ops.library import define
 from pyg_knn.ops.results import each_row_fake
 
 PerAxis = float | Sequence[float] | Tensor
+
+_ROUNDERS: dict[torch.dtype, Callable[[float], float]] = {
+    torch.float32: lambda value: c_float(value).value,
+    torch.float64: float,
+}
 
 
 def voxel_grid(
@@ -61,25 +67,26 @@ def as_per_axis(name: str, value: Any) -> Tensor:
     return torch.tensor(reals, dtype=torch.float64, device="cpu")
 
 
-def per_axis(name: str, values: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    """`[dim]`, finite and on the host."""
+def per_axis(name: str, values: Tensor, dim: int, dtype: torch.dtype) -> list[float]:
+    """`dim` finite values, rounded to `dtype`."""
     if values.dim() > 1 or values.numel() not in (1, dim):
         raise ValueError(f"'{name}' must have 1 or {dim} values (got {values.tolist()})")
     if values.dtype not in checks.WORKING_DTYPES:
         raise TypeError(f"'{name}' must hold floats or integers (got {values.dtype})")
-    rounded = values.to("cpu", dtype).expand(dim)
-    if not all(map(math.isfinite, rounded.tolist())):
-        raise ValueError(f"'{name}' must be finite (got {values.tolist()})")
-    return rounded
+    given: Any = values.tolist()
+    rounded = [*map(_ROUNDERS[dtype], given if values.dim() else [given])]
+    if not all(map(math.isfinite, rounded)):
+        raise ValueError(f"'{name}' must be finite (got {given})")
+    return rounded * (dim // len(rounded))
 
 
-def check_voxel_size(size: Tensor) -> None:
-    if not (size > 0).all():
-        raise ValueError(f"'size' must be positive (got {size.tolist()})")
+def check_voxel_size(size: list[float]) -> None:
+    if not all(value > 0 for value in size):
+        raise ValueError(f"'size' must be positive (got {size})")
 
 
 def _voxel_grid_kernel(
-    _: Backend,
+    backend: Backend,
     pos: Tensor,
     batch: Tensor | None,
     size: Tensor,
@@ -88,56 +95,63 @@ def _voxel_grid_kernel(
 ) -> Tensor:
     dtype = checks.check_points("pos", pos)
     cloud = Cloud("pos", "", pos, batch, None, dtype)
-    dim, batch = cloud.dim, cloud.batch
-    size = per_axis("size", size, dim, dtype)
-    check_voxel_size(size)
+    sizes = per_axis("size", size, cloud.dim, dtype)
+    check_voxel_size(sizes)
+    ids = pos.new_empty(cloud.size, dtype=torch.int64)
     if cloud.size == 0:
-        return pos.new_empty(0, dtype=torch.int64)
+        return ids
 
-    # An axis at a time, so that every pass runs along contiguous memory.
-    axes = cloud.points.view(-1, dim).T.contiguous()
-    low, high = torch.stack([axes.amin(1), axes.amax(1)]).cpu()
-    if not all(map(math.isfinite, low.tolist() + high.tolist())):
-        row = int((~axes.isfinite()).any(0).nonzero()[0])
+    kernels, stream, step = backend.kernels, backend.stream(), backend.kernels.VOXEL_AXES
+    layout, low, high = (cloud.dim, dtype == torch.float64), [], []
+    for first in range(0, cloud.dim, step):
+        found = kernels.extent_of((cloud.fields(), *layout, first), backend.mailbox(), stream)
+        low += found[0][: cloud.dim - first]
+        high += found[1][: cloud.dim - first]
+    if math.inf in high:
+        row = int((~cloud.points.isfinite()).nonzero()[0, 0])
         raise ValueError(f"'pos' must be finite (got {pos[row].tolist()} in row {row})")
-    origin = low if start is None else per_axis("start", start, dim, dtype)
-    corner = high if end is None else per_axis("end", end, dim, dtype)
-    lowest, highest, last = ((torch.stack([low, high, corner]) - origin) / size).floor().tolist()
-    if min(lowest) < 0:
-        raise ValueError(f"'start' is {origin.tolist()}, but 'pos' goes down to {low.tolist()}")
-    if any(cell > limit for cell, limit in zip(highest, last, strict=True)):
-        raise ValueError(f"'end' is {corner.tolist()}, but 'pos' goes up to {high.tolist()}")
+    least, most = found[2:]
+    if least < 0:
+        raise ValueError(f"'batch' must not be negative (got {least})")
+    origin = low if start is None else per_axis("start", start, cloud.dim, dtype)
+    corner = high if end is None else per_axis("end", end, cloud.dim, dtype)
+    least = least if start is None else 0
 
-    examples = 0
-    if batch is not None:
-        least, most = torch.stack(batch.aminmax()).tolist()
-        if least < 0:
-            raise ValueError(f"'batch' must not be negative (got {least})")
-        batch, examples = (batch - least, most - least) if start is None else (batch, most)
-    counts = [int(min(cell, 2.0**64)) + 1 for cell in last]
-    if math.prod(counts) * (examples + 1) > 2**63:
+    def cells(point: list[float]) -> list[int]:
+        """As the kernel rounds them."""
+        rounded, axes = _ROUNDERS[dtype], zip(point, origin, sizes, strict=True)
+        return [math.floor(max(min(rounded(rounded(x - o) / s), 2.0**64), -1)) for x, o, s in axes]
+
+    highest = cells(high)
+    last = highest if end is None else cells(corner)
+    if start is not None and min(cells(low)) < 0:
+        raise ValueError(f"'start' is {origin}, but 'pos' goes down to {low}")
+    if any(cell > limit for cell, limit in zip(highest, last, strict=True)):
+        raise ValueError(f"'end' is {corner}, but 'pos' goes up to {high}")
+    counts = [cell + 1 for cell in last]
+    if math.prod(counts) * (most - least + 1) > 2**63:
         raise ValueError(
-            f"'size' is {size.tolist()}, which gives more voxels than int64 can number: "
-            f"{counts} for each of {examples + 1} examples"
+            f"'size' is {sizes}, which gives more voxels than int64 can number: "
+            f"{counts} for each of {most - least + 1} examples"
         )
 
-    frame = torch.stack([origin, size]).to(pos.device)[:, :, None]
-    cells = (axes - frame[0]).div_(frame[1]).long()
-    ids = torch.zeros_like(cells[0]) if batch is None else batch
-    for axis in reversed(range(dim)):
-        ids = cells[axis].add(ids, alpha=min(counts[axis], 2**63 - 1))
+    lines = list(zip(origin, sizes, counts, strict=True))
+    for first in reversed(range(0, cloud.dim, step)):
+        axes = (cloud.fields(), *layout, first)
+        kernels.voxel_ids(axes, lines[first : first + step], least, ids.data_ptr(), stream)
+        cloud.batch, least = ids, 0
     if max(highest) * torch.finfo(dtype).eps > 1:
-        _check_resolution(axes, ids, size)
+        _check_resolution(cloud.points.view(-1, cloud.dim).T, ids, sizes)
     return ids
 
 
-def _check_resolution(axes: Tensor, ids: Tensor, size: Tensor) -> None:
+def _check_resolution(axes: Tensor, ids: Tensor, size: list[float]) -> None:
     """So many cells from the start, rounding can give distant points one id."""
     voxel = ids.unique(return_inverse=True)[1].expand_as(axes)
     lowest = axes.scatter_reduce(1, voxel, axes, "amin", include_self=False).gather(1, voxel)
-    if ((axes - lowest).amax(1).cpu() > size).any():
+    if ((axes - lowest).amax(1) > axes.new_tensor(size)).any():
         raise ValueError(
-            f"'size' is {size.tolist()}, which is too fine for {axes.dtype} across the span of "
+            f"'size' is {size}, which is too fine for {axes.dtype} across the span of "
             "'pos': different voxels would share an id"
         )
 
