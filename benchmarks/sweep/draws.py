@@ -161,6 +161,7 @@ class Draw(random.Random):
         size = len(cloud.points)
         wanted = self.count("queries", max(size // 3000, 1), min(size * 300, self.most))
         sizes = (cloud.sizes * wanted // size).clamp_min(1)
+        self.notes["queries"] = int(sizes.sum())
         self.limit(int(sizes.sum()) * cloud.points.size(1), 1e7, 4e7)
         points = cloud.floats()
         chosen = points[torch.randint(size, (int(sizes.sum()),), device=self.device)]

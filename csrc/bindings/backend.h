@@ -141,7 +141,7 @@ inline void bind_voxels(py::module_& module) {
       "voxel_ids",
       [](const AxesFields& axes, const std::vector<std::tuple<double, double, uint64_t>>& lines,
          int64_t least, Address ids, Address stream) {
-        Grid grid{to_axes(axes), {}, {}, {}, least, at<int64_t>(ids)};
+        VoxelGrid grid{to_axes(axes), {}, {}, {}, least, at<int64_t>(ids)};
         for (int c = 0; c < kVoxelAxes && grid.has(c); ++c) {
           std::tie(grid.origin[c], grid.size[c], grid.counts[c]) = lines.at(c);
         }

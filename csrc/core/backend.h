@@ -93,7 +93,7 @@ void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree,
 
 // For a cloud that has points. The first waits for the device through `mailbox`.
 Extent<double> extent_of(const Axes& axes, void* mailbox, Stream stream);
-void run(const Grid& grid, Stream stream);
+void run(const VoxelGrid& grid, Stream stream);
 
 // These wait for nothing. `run` is false if the CPU met an index or a ptr that is out of range.
 // A reduction must `begin` first, for which it needs no outputs yet.

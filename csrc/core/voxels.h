@@ -56,7 +56,7 @@ struct Axes {
 };
 
 // The cloud's batch vector holds the ids over all later axes, and may be `ids` itself.
-struct Grid : Axes {
+struct VoxelGrid : Axes {
   double origin[kVoxelAxes], size[kVoxelAxes];
   uint64_t counts[kVoxelAxes];
   int64_t least;  // is taken off the batch vector

@@ -19,7 +19,7 @@ Extent<double> extent_of(const Axes& axes, void*, Stream) {
   return std::accumulate(parts.begin(), parts.end(), Extent<double>::empty());
 }
 
-void run(const Grid& grid, Stream) {
+void run(const VoxelGrid& grid, Stream) {
   const int threads = threads_for(grid.cloud.size);
   prefer_huge_pages(grid.ids, grid.cloud.size * sizeof(int64_t));
   parallel_for(threads, threads, [&](int64_t part) {

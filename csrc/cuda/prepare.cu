@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kExtentThreads)
 }
 
 template <class T>
-__global__ void voxels_kernel(Grid grid) {
+__global__ void voxels_kernel(VoxelGrid grid) {
   if (global_thread() < grid.cloud.size) grid.write<T>(global_thread());
 }
 
@@ -120,7 +120,7 @@ Extent<double> extent_of(const Axes& axes, void* mailbox, Stream stream) {
   return std::accumulate(parts, parts + blocks, Extent<double>::empty());
 }
 
-void run(const Grid& grid, Stream stream) {
+void run(const VoxelGrid& grid, Stream stream) {
   launch(grid.is_double ? voxels_kernel<double> : voxels_kernel<float>,
          ceil_div(grid.cloud.size, kThreads), kThreads, stream, grid);
 }
