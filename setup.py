@@ -3,6 +3,7 @@
 PYG_KNN_CPU_ONLY=1     leaves CUDA out
 TORCH_CUDA_ARCH_LIST   the GPU architectures, as for torch: "8.0 9.0+PTX"
 CUDA_HOME              the toolkit, if nvcc is not on the PATH; without either, pip fetches one
+PYG_KNN_CXXFLAGS       more flags for the C++ compiler, after these
 MAX_JOBS               how many compilers run at once
 """
 
@@ -25,6 +26,7 @@ from setuptools.command.build_ext import build_ext
 # Contraction stays off because results are defined down to which operations are fused.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
 CXX_FLAGS += ["-fvisibility=hidden", "-Wno-psabi", "-Wno-unknown-pragmas"]
+CXX_FLAGS += os.environ.get("PYG_KNN_CXXFLAGS", "").split()
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 NVCC_FLAGS += ["-Xfatbin=-compress-all"]
 

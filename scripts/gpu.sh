@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, on the installed build: scripts/gpu.sh [tests] [sanitizer] [benchmarks]
-# `memcheck` and `racecheck` are the sanitizer's halves. FAMILIES="fps knn" narrows them.
+# `memcheck`, `racecheck` and `initcheck` are the sanitizer's parts. FAMILIES="fps knn" narrows them.
 set -euo pipefail
 shopt -s nullglob
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python}
-FAMILIES=${FAMILIES:-radius periodic fps knn knn_screen knn_minkowski topk pairwise scatter gather_reduce}
+FAMILIES=${FAMILIES:-radius periodic fps knn knn_screen knn_minkowski topk pairwise scatter voxel gather_reduce}
 
 tests() {
   "$PYTHON" -m pytest -q -m cuda
@@ -27,22 +27,26 @@ memcheck() {
   sanitize memcheck "test_batch or bipartite or paper_layer" tests/test_batch.py tests/test_conv.py
 }
 
-# It is slow, so it gets the tests that between them reach every kind of kernel.
-racecheck() {
+# The slower tools get the tests that between them reach every kind of kernel.
+sample() {
   for family in $FAMILIES; do
-    sanitize racecheck "hard_clouds or cosine or long_rows or ase_agrees \
+    sanitize "$1" "hard_clouds or cosine or long_rows or ase_agrees \
       or list_size and (-33] or -129] or -513]) or dimension and (-4- or -9-) \
       or degrees or each_depth or composites and dtype0 or values_and_gradients \
       or hard_features and (gauss or equal) or slab_count and (-65] or -257]) \
-      or exact_orders and gauss and -1] or hard_rows and specials or test_cdist and (-2- or -3-)" \
-      "tests/test_$family.py"
+      or exact_orders and gauss and -1] or hard_rows and specials or test_cdist and (-2- or -3-) \
+      or many_tiles or many_axes" "tests/test_$family.py"
   done
-  sanitize racecheck "paper_layer and mlp" tests/test_conv.py
+  sanitize "$1" "paper_layer and mlp" tests/test_conv.py
 }
+
+racecheck() { sample racecheck; }
+initcheck() { sample initcheck; }
 
 sanitizer() {
   memcheck
   racecheck
+  initcheck
 }
 
 benchmarks() {

@@ -55,6 +55,26 @@ def test_every_dimension(path_device, dim, dtype):
         torch.testing.assert_close(distance, true)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sizes", [[1500], [4200, 1, 0, 700, 33, 900], [7] * 500], ids=len)
+def test_wide_examples_of_many_tiles(device, sizes, dtype):
+    x, batch = torch.randint(3, (sum(sizes), 10)).to(dtype), batch_of(sizes)
+    for r, cap, keep in [(2.1, None, "first"), (4, 9, "first"), (3, 9, "nearest")]:
+        found = radius_graph(x.to(device), r, batch, max_num_neighbors=cap, keep=keep)
+        members = (batch == batch[-1]).nonzero()[:, 0]
+        expected = brute_radius_graph(x[members], r, cap=cap, keep=keep) + members[0]
+        assert found[:, found[1] >= int(members[0])].cpu().equal(expected)
+        assert found.cpu().equal(radius_graph(x, r, batch, max_num_neighbors=cap, keep=keep))
+
+
+@pytest.mark.cuda
+def test_a_wide_cloud_that_takes_several_rounds():
+    x = torch.randint(4, (90_000, 9), device="cuda").float()
+    edges, some = radius_graph(x, 1.5, loop=True), torch.arange(0, len(x), 997, device="cuda")
+    found = edges[:, torch.isin(edges[1], some)].cpu()
+    assert torch.stack([found[1] // 997, found[0]]).equal(brute_radius(x, x[some], 1.5))
+
+
 @cache
 def random_case(seed):
     draw = random.Random(seed)

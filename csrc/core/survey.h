@@ -61,6 +61,7 @@ PYG_KNN_INLINE bool check_examples(const Cloud& cloud, int64_t last_example, Str
   if (cloud.batch) {
     for (int64_t i = stride.first; i < cloud.size; i += stride.step) {
       const int64_t example = cloud.batch[i], before = i > 0 ? cloud.batch[i - 1] : -1;
+      if (example == before && i > 0) continue;
       sound &= example >= greater<int64_t>(before, 0) && example <= last_example;
       if (sound && example > before) visit(example);
     }

@@ -1,37 +1,11 @@
-// All distances, by direct differences in register tiles. A warp has a few rows of `own` and its
-// lanes have neighbouring rows of `other`, so stores are whole lines. Slabs of coordinates are
-// copied to shared memory while the slab before is in use.
-#include "cuda/copies.cuh"
+// All distances, from cuda/tiles.cuh. A warp's stores are whole lines.
 #include "cuda/start.cuh"
-#include "cuda/warp.cuh"
+#include "cuda/tiles.cuh"
 
 namespace pyg_knn {
 namespace {
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarp, kChunks = 4;
-
-// A thread has 4 * Each rows of `own` and Each of `other`, and a block a square of this side.
-template <int Each>
-constexpr int kSide = Each * kWarp;
-
-template <class T, int Each>
-using Slab = Chunk<T>[kSide<Each>][kChunks + 1];  // the spare chunk spreads the banks
-
-// Zeros follow the last coordinate to its chunk's end. Coordinate c goes to place c ^ Swap: with
-// neighbours swapped on one side, the operands of a difference come from different register banks.
-template <class T, int Each, int Swap>
-__device__ __forceinline__ void stage(Slab<T, Each>& slab, const T* rows, uint32_t count, int dim,
-                                      int first) {
-  constexpr int kSize = kChunks * kChunkSize<T>, kRowsAtOnce = kThreads / kSize;
-  const int c = threadIdx.x % kSize, row = threadIdx.x / kSize;
-  if (first + c / kChunkSize<T> * kChunkSize<T> >= dim) return;
-  const T* source = rows + int64_t{row} * dim + first + c;
-#pragma unroll
-  for (int n = 0; n < kSide<Each>; n += kRowsAtOnce, source += int64_t{kRowsAtOnce} * dim) {
-    start_copy(reinterpret_cast<T*>(slab[row + n]) + (c ^ Swap), source,
-               row + n < count && first + c < dim);
-  }
-}
+using tiles::kSide, tiles::kThreads;
 
 template <class T, int Rows, int Each, class Metric>
 __device__ __forceinline__ void take_roots(T (&sums)[Rows][Each], Metric metric) {
@@ -60,8 +34,7 @@ __device__ __forceinline__ void take_roots(T (&sums)[Rows][Each], Metric metric)
 template <class T, int Each, class Metric>
 __global__ void __launch_bounds__(kThreads, 2)
     distances_kernel(const __grid_constant__ Distances job, Metric metric) {
-  constexpr int kOwn = kSide<Each> / kWarps, kSize = kChunks * kChunkSize<T>;
-  __shared__ Slab<T, Each> own_slabs[2], other_slabs[2];
+  constexpr int kOwn = tiles::kOwn<Each>;
   const uint32_t across = (job.other_rows - 1) / kSide<Each> + 1,
                  down = (job.own_rows - 1) / kSide<Each> + 1;
   const uint32_t strip = blockIdx.x / across, batch = strip / down;
@@ -71,39 +44,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const T* own = job.own_of<T>(batch) + int64_t{top} * job.dim;
   const T* other = job.other_of<T>(batch) + int64_t{left} * job.dim;
-  const auto start = [&](int buffer, int first) {
-    stage<T, Each, 1>(own_slabs[buffer], own, job.own_rows - top, job.dim, first);
-    stage<T, Each, 0>(other_slabs[buffer], other, job.other_rows - left, job.dim, first);
-  };
-  const int first_row = threadIdx.x / kWarp * kOwn;
+  const int first_row = tiles::first_row_of_warp<Each>();
   T sums[kOwn][Each] = {};
-  start(0, 0);
-  for (int first = 0, buffer = 0; first < job.dim; first += kSize, buffer ^= 1) {
-    finish_copies();
-    __syncthreads();
-    start(buffer ^ 1, first + kSize);
-    if (top + first_row >= job.own_rows) continue;
-#pragma unroll 1
-    for (int chunk = 0; chunk < kChunks && first + chunk * kChunkSize<T> < job.dim; ++chunk) {
-      Chunk<T> theirs[Each];
-#pragma unroll
-      for (int j = 0; j < Each; ++j) theirs[j] = other_slabs[buffer][j * kWarp + lane()][chunk];
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const Chunk<T> mine = own_slabs[buffer][first_row + i][chunk];
-#pragma unroll
-        for (int c = 0; c < kChunkSize<T>; ++c) {
-          // A power costs too much to be spent on padding.
-          if (std::is_same_v<Metric, Power<T>> && first + chunk * kChunkSize<T> + c >= job.dim)
-            break;
-#pragma unroll
-          for (int j = 0; j < Each; ++j)
-            sums[i][j] = metric.add(sums[i][j], mine.at[c ^ 1] - theirs[j].at[c]);
-        }
-      }
-    }
-  }
-
+  tiles::add_sums<T, Each>(sums, own, job.own_rows - top, other, job.other_rows - left, job.dim,
+                           top + first_row >= job.own_rows, metric);
   if (top + first_row >= job.own_rows) return;
   take_roots(sums, metric);
   const uint32_t row = top + first_row, column = left + lane();

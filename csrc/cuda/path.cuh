@@ -27,10 +27,16 @@ inline Choice choose_path(const Search& search, uint32_t queries, uint64_t pairs
   // With more idle lanes to a query than this, too little of a scan is shared.
   constexpr uint32_t kLanesToShareScan = 3;
 
+  // A warp takes its lanes' examples one after another.
+  constexpr uint32_t kLeastQueriesOfExample = 3;
+
   const uint32_t points = search.x.size;
-  const Path scan{false, fits_lanes && queries >= greater(kQueriesToShareScan,
-                                                          search.y.size / kLanesToShareScan)};
-  const Path walk{true, queries >= greater(kQueriesToShareWalk, points / kPointsToShareWalk)};
+  const bool may_share = pairs >= uint64_t{kLeastQueriesOfExample} * points;
+  const Path scan{false,
+                  may_share && fits_lanes &&
+                      queries >= greater(kQueriesToShareScan, search.y.size / kLanesToShareScan)};
+  const Path walk{
+      true, may_share && queries >= greater(kQueriesToShareWalk, points / kPointsToShareWalk)};
   const ScanCost cost = scan.shared ? shared_scan : own_scan;
   const double scanning = greater(largest * cost.per_point, pairs * cost.per_pair);
   const double building = kTreeFixed * (search.same ? 1 : 1.6) + points * kTreePerPoint;

@@ -2,7 +2,6 @@
 // second traversal writes them into place.
 #include "cuda/radius.cuh"
 
-#include "cuda/offsets.cuh"
 #include "cuda/path.cuh"
 
 namespace pyg_knn {
@@ -29,29 +28,16 @@ class CudaRadiusSearch : public RadiusSearch {
   }
 
   Tally count(uint64_t most_edges, void* mailbox) override {
-    const auto tally = static_cast<Tally*>(mailbox);
-    const auto count_rows = [&](Tally* running) {
-      with_space(search_, [&](auto scalar, auto width) {
-        RadiusKernels<decltype(scalar), width()>::count(
-            {ordered_, tree_, reach_}, {lengths_, running, most_edges}, path_.shared, stream_);
+    const auto count_rows = [&](const Counting& counting) {
+      with_narrow_space([&](auto kernels) {
+        kernels.count({ordered_, tree_, reach_}, counting, path_.shared, stream_);
       });
     };
-    if (reach_.rows <= kMostShortSum && uint64_t{reach_.rows} * search_.k <= most_edges) {
-      count_rows(nullptr);
-      sum_offsets(lengths_, reach_.rows, row_ptr_, nullptr, tally, stream_);
-      wait_for(stream_);
-    } else {
-      check(cudaMemsetAsync(tally_, 0, sizeof(Tally), stream_));
-      count_rows(tally_);
-      check(cudaMemcpyAsync(tally, tally_, sizeof(Tally), cudaMemcpyDeviceToHost, stream_));
-      sum_offsets(lengths_, reach_.rows, row_ptr_, sum_scratch_, nullptr, stream_);
-      wait_for(stream_);
-    }
-    return counted_ = *tally;
+    return counted_ = layout_.count(search_.k, most_edges, mailbox, stream_, count_rows);
   }
 
   void write(RadiusOutput output, std::optional<uint32_t> table) override {
-    output.row_ptr = table ? nullptr : row_ptr_;
+    output.row_ptr = table ? nullptr : layout_.row_ptr;
     const uint32_t widest = table.value_or(counted_.widest);
     // A tree gives a long row in several passes, each over all of it. A scan meets it in order.
     const double passes = widest / kRowPerPass;
@@ -61,22 +47,24 @@ class CudaRadiusSearch : public RadiusSearch {
         rescans ? RadiusTask{search_, {}, reach_} : RadiusTask{ordered_, tree_, reach_};
     task.search.k = widest;
     const LaneShare lanes = path_.shared ? lane_share(widest, table.has_value()) : LaneShare{};
-    with_space(search_, [&](auto scalar, auto width) {
-      RadiusKernels<decltype(scalar), width()>::write(task, output, lanes, stream_);
-    });
+    with_narrow_space([&](auto kernels) { kernels.write(task, output, lanes, stream_); });
   }
 
  private:
   static constexpr int kLeastPassesToScan = 4;
   static constexpr int kPairsPerEdge = 8;  // that a scan gets through while a pass takes one edge
 
+  template <class Body>
+  void with_narrow_space(Body body) const {
+    with_space(search_, [&](auto scalar, auto width) {
+      if constexpr (width() > 0) body(RadiusKernels<decltype(scalar), width()>{});
+    });
+  }
+
   size_t lay_out(void* scratch) {
     Arena arena(scratch);
     arena.take<char>(tree_bytes_);
-    tally_ = arena.take<Tally>(1);
-    lengths_ = arena.take<uint32_t>(size_t{reach_.rows} + 1);
-    row_ptr_ = arena.take<int64_t>(size_t{reach_.rows} + 1);
-    sum_scratch_ = arena.take<char>(offsets_scratch_bytes(reach_.rows));
+    layout_ = RowLayout(reach_.rows, arena);
     return arena.used();
   }
 
@@ -102,10 +90,7 @@ class CudaRadiusSearch : public RadiusSearch {
   Tree tree_{};
   Tally counted_{};
   size_t tree_bytes_, scratch_bytes_;
-  Tally* tally_;
-  uint32_t* lengths_;
-  int64_t* row_ptr_;
-  void* sum_scratch_;
+  RowLayout layout_;
 };
 
 }  // namespace
@@ -113,6 +98,7 @@ class CudaRadiusSearch : public RadiusSearch {
 std::unique_ptr<RadiusSearch> radius_search(const Search& search, const Reach& reach,
                                             uint64_t pairs, uint32_t largest,
                                             std::optional<Path> path, Stream stream) {
+  if (search.dim > kMaxTreeDim) return wide_radius_search(search, reach, pairs, largest, stream);
   constexpr ScanCost kSharedScan{45, 0.0011}, kOwnScan{24, 0.004};  // for both passes
   const Path chosen = choose_path(search, reach.rows, pairs, largest, true, kSharedScan, kOwnScan);
   return std::make_unique<CudaRadiusSearch>(search, reach, pairs, path.value_or(chosen), stream);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/offsets.cuh"
 #include "cuda/tree.cuh"
 
 namespace pyg_knn {
@@ -19,6 +20,45 @@ struct Counting {
   Tally* tally;  // zero at first; or null, and then there is no limit
   uint64_t most_edges;
 };
+
+// Turns the rows' lengths into their places.
+struct RowLayout {
+  uint32_t rows;
+  Tally* tally;
+  uint32_t* lengths;
+  int64_t* row_ptr;
+  void* sum_scratch;
+
+  RowLayout() = default;
+  RowLayout(uint32_t rows, Arena& arena)
+      : rows(rows),
+        tally(arena.take<Tally>(1)),
+        lengths(arena.take<uint32_t>(size_t{rows} + 1)),
+        row_ptr(arena.take<int64_t>(size_t{rows} + 1)),
+        sum_scratch(arena.take<char>(offsets_scratch_bytes(rows))) {}
+
+  // As RadiusSearch::count, around `count_rows(counting)`.
+  template <class CountRows>
+  Tally count(uint32_t cap, uint64_t most_edges, void* mailbox, cudaStream_t stream,
+              CountRows count_rows) const {
+    const auto on_host = static_cast<Tally*>(mailbox);
+    if (rows <= kMostShortSum && uint64_t{rows} * cap <= most_edges) {
+      count_rows(Counting{lengths, nullptr, most_edges});
+      sum_offsets(lengths, rows, row_ptr, nullptr, on_host, stream);
+    } else {
+      check(cudaMemsetAsync(tally, 0, sizeof(Tally), stream));
+      count_rows(Counting{lengths, tally, most_edges});
+      check(cudaMemcpyAsync(on_host, tally, sizeof(Tally), cudaMemcpyDeviceToHost, stream));
+      sum_offsets(lengths, rows, row_ptr, sum_scratch, nullptr, stream);
+    }
+    wait_for(stream);
+    return *on_host;
+  }
+};
+
+// For more than kMaxTreeDim dimensions.
+std::unique_ptr<RadiusSearch> wide_radius_search(const Search& search, const Reach& reach,
+                                                 uint64_t pairs, uint32_t largest, Stream stream);
 
 // The rows that a warp writes 32 at a time. It takes the longer ones singly.
 struct LaneShare {

@@ -4,6 +4,5 @@ namespace pyg_knn {
 
 template struct RadiusKernels<double, 3>;
 template struct RadiusKernels<double, kMaxTreeDim>;
-template struct RadiusKernels<double, 0>;
 
 }  // namespace pyg_knn

@@ -31,10 +31,7 @@ void RadiusKernels<T, D>::write(const RadiusTask& task, const RadiusOutput& outp
                        slots * LaneRows::kSlotBytes, stream, task, output, lanes);
   }
   if (task.search.k <= lanes.widest) return;
-  auto kernel = write_scans_kernel<S>;
-  if constexpr (D > 0) {
-    if (task.tree.boxes) kernel = write_walks_kernel<S>;
-  }
+  const auto kernel = task.tree.boxes ? write_walks_kernel<S> : write_scans_kernel<S>;
   launch(kernel, query_warps(task), kWarp, stream, task, output, lanes.widest);
 }
 

@@ -177,7 +177,6 @@ class Space<T, 0, Order> {
   __device__ __forceinline__ bool query_is_finite() const {
     return !any_non_finite(query_, search_.dim, {0, 1});
   }
-  __device__ __forceinline__ Vec3 query() const { return {}; }
   __device__ __forceinline__ bool in_index_order() const { return true; }
 
   template <bool QueryPerLane>

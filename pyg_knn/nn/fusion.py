@@ -60,7 +60,7 @@ def is_worth_fusing(edge_index: Any, nodes: int, first: Any) -> bool:
     edges, (outputs, inputs) = edge_index.size(1), first.weight.shape
     if edge_index.is_cpu:
         return edges * (inputs + outputs) >= CPU_COSTS[0] + CPU_COSTS[1] * nodes * outputs
-    return edges * outputs >= LEAST_FUSED_ON_GPU
+    return edges * outputs >= LEAST_FUSED_ON_GPU * (1 if torch.is_grad_enabled() else 8)
 
 
 def linear_dtype(inputs: torch.dtype, weight: Tensor) -> torch.dtype | None:

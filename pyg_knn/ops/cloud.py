@@ -110,8 +110,13 @@ class Cloud:
         )
         self.points = units
 
-    def sort_or_raise(self, batch_size: int | None) -> None:
-        """For an irregular input: raises if it is bad, and sorts the points if it is not."""
+    def sort(self) -> None:
+        if self.batch is not None:
+            self.batch, order = self.batch.sort(stable=True)
+            self.points, self.ids = self.points.index_select(0, order), order.int()
+
+    def check_layout(self, batch_size: int | None) -> None:
+        """Reads the batch or the ptr back, and raises if it is bad."""
         if self.ptr is not None:
             checks.check_ptr_values("ptr" + self.suffix, self.ptr, self.size)
         if self.batch is not None:
@@ -119,5 +124,3 @@ class Cloud:
             if self.limit is not None and (highest := int(self.batch.max())) >= self.limit[0]:
                 rows, name = self.limit
                 raise ValueError(f"'{name}' is for {rows} examples, but 'batch' holds {highest}")
-            self.batch, order = self.batch.sort(stable=True)
-            self.points, self.ids = self.points.index_select(0, order), order.int()

@@ -40,6 +40,7 @@ def run_survey(
     examples = 2**63 if batch_size is None else batch_size
     if (limit := clouds[0].limit) is not None:
         examples = min(examples, limit[0])
+    is_sorted = False
     while found := ask(examples - 1):
         survey = Survey(*found)
         if not survey.irregular:
@@ -47,7 +48,11 @@ def run_survey(
                 raise _out_of_range(clouds[0], survey.gravest_fault()[1])
             return survey
         for cloud in clouds:
-            cloud.sort_or_raise(batch_size)
+            if is_sorted:
+                cloud.check_layout(batch_size)
+            else:
+                cloud.sort()
+        is_sorted = True
     return None
 
 

@@ -1,0 +1,249 @@
+// The radius search in many dimensions. Register tiles mark each pair that is inside with a bit,
+// and a warp then counts or writes each query's row from its bits. Queries go in rounds of bounded
+// memory; if one round holds them all, the write uses the count's bits.
+//
+// Under a cap, marking stops once a row is full, so its bits are valid only as far as it needs
+// them.
+#include "cuda/radius_output.cuh"
+#include "cuda/tiles.cuh"
+
+namespace pyg_knn {
+namespace {
+
+using tiles::kOwn, tiles::kSide, tiles::kThreads;
+
+// A row's words line up with the points' positions, and start at that of its example's first.
+struct Marks {
+  uint32_t* words;
+  uint32_t pitch;
+  Span round;
+
+  __device__ uint32_t& at(uint32_t query, Span points, uint32_t position) const {
+    return words[size_t{query - round.begin} * pitch + position / kWarp - points.begin / kWarp];
+  }
+};
+
+// For a sum on the ball's very surface. An infinite one may be that of a point that is not finite.
+template <class T>
+__device__ __noinline__ bool settles(const RadiusTask& task, uint32_t query, uint32_t position,
+                                     T sum) {
+  const Search& s = task.search;
+  if (sum == kInfinity<T> && (any_non_finite(s.y.row<T>(query, s.dim), s.dim, {0, 1}) ||
+                              any_non_finite(s.x.row<T>(position, s.dim), s.dim, {0, 1}))) {
+    return false;
+  }
+  return Ball<T>::template settle<false>(s, task.reach, {s.y.id(query)}, 0,
+                                         {sum, s.x.id(position)});
+}
+
+// The `splits` blocks of a run of queries take turns at the tiles of their examples' points.
+template <class T, int Each>
+__global__ void __launch_bounds__(kThreads, 2)
+    mark_kernel(const __grid_constant__ RadiusTask task, Marks marks, uint32_t splits,
+                Counting counting) {
+  __shared__ Span spans[kSide<Each>];
+  __shared__ Ball<T> balls[kSide<Each>];
+  const Search& search = task.search;
+  const uint32_t top = marks.round.begin + blockIdx.x / splits * kSide<Each>;
+  const uint32_t rows = lesser<uint32_t>(marks.round.end - top, kSide<Each>);
+  if (threadIdx.x < rows) {
+    const uint32_t query = top + threadIdx.x;
+    spans[threadIdx.x] = search.x.span_of(search.y.example_at(query));
+    balls[threadIdx.x] = Ball<T>::template of<false>(search, task.reach, search.y.id(query), 0, {});
+  }
+  if (__syncthreads_or(is_past_limit(counting))) return;
+
+  // Lane i keeps the books of the warp's row i.
+  const uint32_t first_row = tiles::first_row_of_warp<Each>(), own = first_row + lane();
+  const Span span = lane() < kOwn<Each> && own < rows ? spans[own] : Span{};
+  uint32_t found = 0;
+  // The last queries may be of examples that the points lack, whose spans are at zero.
+  uint32_t end = 0;
+  for (uint32_t i = lane(); i < rows; i += kWarp) end = greater(end, spans[i].end);
+  end = ~warp_min(~end);
+  for (int64_t left = spans[0].begin / kWarp * kWarp + int64_t{blockIdx.x % splits} * kSide<Each>;
+       left < end; left += int64_t{splits} * kSide<Each>) {
+    const bool wants_more = found < search.k && left < span.end;
+    if (!__syncthreads_or(wants_more)) return;
+    const bool is_idle = !any_lane(wants_more && span.begin < left + kSide<Each>);
+    T sums[kOwn<Each>][Each] = {};
+    tiles::add_sums<T, Each>(sums, search.y.row<T>(top, search.dim), rows,
+                             search.x.row<T>(left, search.dim), end - left, search.dim, is_idle,
+                             Euclid{});
+    if (is_idle) continue;
+
+    uint32_t words[Each] = {};
+#pragma unroll
+    for (int i = 0; i < kOwn<Each>; ++i) {
+      const uint32_t row = lesser(first_row + i, rows - 1);
+      const Ball<T> ball = balls[row];
+#pragma unroll
+      for (int j = 0; j < Each; ++j) {
+        const uint32_t position = left + j * kWarp + lane();
+        const T sum = sums[i][j];
+        const bool is_inside =
+            sum <= ball.outer &&
+            (sum < ball.sure || (position < end && settles(task, top + row, position, sum)));
+        const uint32_t word = ballot(is_inside);
+        if (lane() == i) words[j] = word;
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < Each; ++j) {
+      const int64_t first = left + j * kWarp;
+      if (span.size() == 0 || first >= span.end || first + kWarp <= span.begin) continue;
+      uint32_t word = words[j];
+      if (first < span.begin) word &= kAllLanes << (span.begin - first);
+      if (first + kWarp > span.end) word &= kAllLanes >> (first + kWarp - span.end);
+      if (search.self == Self::kSkipped && (top + own) / kWarp == first / kWarp) {
+        word &= ~(1u << (top + own) % kWarp);
+      }
+      marks.at(top + own, span, first) = word;
+      found += __popc(word);
+    }
+  }
+}
+
+// Gives each lane a word of the row, 32 at a time, until `count = take(first position, word,
+// count)` reaches `most`. Returns the count, up to that.
+template <class Take>
+__device__ __forceinline__ uint32_t read_row(const Search& search, const Marks& marks,
+                                             uint32_t query, uint32_t most, Take take) {
+  const Span span = warp_span_of(search.x, search.y.example_at(query));
+  uint32_t count = 0;
+  for (int64_t first = span.begin / kWarp * kWarp; first < span.end && span.size() && count < most;
+       first += kWarp * kWarp) {
+    const int64_t own = first + lane() * kWarp;
+    const uint32_t word = own < span.end ? marks.at(query, span, own) : 0;
+    count = take(first, word, count);
+  }
+  return lesser(count, most);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    count_kernel(const __grid_constant__ Search search, Marks marks, Counting counting) {
+  const int64_t query = marks.round.begin + global_thread() / kWarp;
+  if (query >= marks.round.end || is_past_limit(counting)) return;
+  const uint32_t length = read_row(
+      search, marks, query, search.k,
+      [](int64_t, uint32_t word, uint32_t count) { return count + warp_sum(__popc(word)); });
+  if (lane() == 0) counting.lengths[search.y.id(query)] = length;
+  add_to_tally(counting, length, length);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    write_kernel(const __grid_constant__ RadiusTask task, Marks marks, RadiusOutput output) {
+  const Search& search = task.search;
+  const int64_t query = marks.round.begin + global_thread() / kWarp;
+  if (query >= marks.round.end) return;
+  const Centre centre{search.y.id(query)};
+  const Row row = output.row(search, centre.query);
+  const uint32_t found =
+      read_row(search, marks, query, row.length, [&](int64_t first, uint32_t word, uint32_t count) {
+        for_each_lane(ballot(word != 0), [&](int source) {
+          const uint32_t bits = from_lane(word, source), rank = count + rank_among(bits);
+          if ((bits >> lane() & 1) && rank < row.length) {
+            output.neighbours[row.begin + rank] = search.x.id(first + source * kWarp + lane());
+          }
+          count += __popc(bits);
+        });
+        return count;
+      });
+  __syncwarp();
+  for (uint32_t rank = lane(); rank < row.length; rank += kWarp) {
+    const int64_t slot = row.begin + rank;
+    if (rank >= found) output.neighbours[slot] = -1;
+    if (output.centres) output.centres[slot] = centre.query;
+    if (!output.distances) continue;
+    const T sum = centre.sum_with<T, false>(task.reach, search.dim, 0, output.neighbours[slot]);
+    static_cast<T*>(output.distances)[slot] = Centre::distance(output, sum);
+  }
+}
+
+class WideRadiusSearch : public RadiusSearch {
+ public:
+  WideRadiusSearch(const Search& search, const Reach& reach, uint64_t pairs, uint32_t largest,
+                   Stream stream)
+      : RadiusSearch(search, reach),
+        stream_(static_cast<cudaStream_t>(stream)),
+        has_large_tiles_(!search.is_double && pairs >= kPairsForLargeTiles &&
+                         pairs / greater(search.x.size, search.y.size) >= 4 * kSide<4>) {
+    marks_.pitch = largest / kWarp + 2;
+    most_queries_ = lesser<size_t>(search.y.size, greater<size_t>(kMostWords / marks_.pitch, 1));
+    scratch_bytes_ = lay_out(nullptr);
+  }
+
+  size_t scratch_bytes() const override { return scratch_bytes_; }
+  void prepare(void* scratch) override { lay_out(scratch); }
+
+  Tally count(uint64_t most_edges, void* mailbox) override {
+    return layout_.count(search_.k, most_edges, mailbox, stream_, [&](const Counting& counting) {
+      each_round(counting, [&](int64_t blocks) {
+        launch(count_kernel, blocks, kThreads, stream_, search_, marks_, counting);
+      });
+    });
+  }
+
+  void write(RadiusOutput output, std::optional<uint32_t> table) override {
+    output.row_ptr = table ? nullptr : layout_.row_ptr;
+    search_.k = table.value_or(search_.k);
+    each_round({}, [&](int64_t blocks) {
+      launch(search_.is_double ? write_kernel<double> : write_kernel<float>, blocks, kThreads,
+             stream_, RadiusTask{search_, {}, reach_}, marks_, output);
+    });
+  }
+
+ private:
+  static constexpr size_t kMostWords = 1 << 27, kPairsForLargeTiles = 1 << 24;
+  static constexpr int kEnoughBlocks = 4096;
+
+  size_t lay_out(void* scratch) {
+    Arena arena(scratch);
+    layout_ = RowLayout(reach_.rows, arena);
+    marks_.words = arena.take<uint32_t>(size_t{most_queries_} * marks_.pitch);
+    return arena.used();
+  }
+
+  // Marks each round, unless its bits are at hand, and calls `read(blocks)` with a warp a query.
+  template <class Read>
+  void each_round(const Counting& counting, Read read) {
+    for (int64_t first = 0; first < search_.y.size; first += most_queries_) {
+      const Span round{uint32_t(first),
+                       uint32_t(lesser<int64_t>(first + most_queries_, search_.y.size))};
+      const bool is_at_hand =
+          marks_.round.size() == search_.y.size && marked_with_ == reach_.farthest;
+      marks_.round = round, marked_with_ = reach_.farthest;
+      if (!is_at_hand) {
+        const int side = has_large_tiles_ ? kSide<4> : kSide<2>;
+        const int64_t runs = ceil_div(round.size(), side);
+        const int64_t splits = lesser(
+            ceil_div(kEnoughBlocks, runs),
+            ceil_div(search_.x.size, runs * side) + ceil_div(marks_.pitch * int64_t{kWarp}, side));
+        const auto kernel = search_.is_double  ? mark_kernel<double, 2>
+                            : has_large_tiles_ ? mark_kernel<float, 4>
+                                               : mark_kernel<float, 2>;
+        launch(kernel, runs * splits, kThreads, stream_, RadiusTask{search_, {}, reach_}, marks_,
+               splits, counting);
+      }
+      read(ceil_div(round.size(), kThreads / kWarp));
+    }
+  }
+
+  const cudaStream_t stream_;
+  const bool has_large_tiles_;
+  uint32_t most_queries_;
+  size_t scratch_bytes_;
+  RowLayout layout_;
+  Marks marks_{};
+  const void* marked_with_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<RadiusSearch> wide_radius_search(const Search& search, const Reach& reach,
+                                                 uint64_t pairs, uint32_t largest, Stream stream) {
+  return std::make_unique<WideRadiusSearch>(search, reach, pairs, largest, stream);
+}
+
+}  // namespace pyg_knn
