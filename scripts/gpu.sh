@@ -12,9 +12,11 @@ tests() {
 }
 
 # Without torch's caching allocator, an overrun leaves its allocation and is seen.
+# initcheck must see torch's kernels too, or it takes all that they write for unset.
 sanitize() {
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --kernel-name kns=pyg_knn --kernel-name kns=DeviceRadixSort --kernel-name kns=DeviceScan \
+  local ours=(--kernel-name kns=pyg_knn --kernel-name kns=DeviceRadixSort --kernel-name kns=DeviceScan)
+  [ "$1" != initcheck ] || ours=()
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 "${ours[@]}" \
     "$PYTHON" -m pytest -q -m "cuda and not slow" -k "$2" "${@:3}"
 }
 

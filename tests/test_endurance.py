@@ -58,7 +58,7 @@ def small_calls(x):
 
 
 @pytest.mark.slow
-def test_ten_thousand_rounds_of_calls_leak_nothing(device):
+def test_ten_thousand_calls_leak_nothing(device):
     x = torch.rand(64, 3, device=device)
 
     def use_after(rounds):
@@ -68,8 +68,9 @@ def test_ten_thousand_rounds_of_calls_leak_nothing(device):
         held = torch.cuda.memory_allocated() if x.is_cuda else 0
         return held, len(gc.get_objects()), psutil.Process().memory_info().rss
 
-    before, after = use_after(200), use_after(10_000 if x.is_cpu else 1000)
-    assert after[0] == before[0] and after[1] < before[1] + 100 and after[2] < before[2] + 2**20
+    # An allocator grows now and then, but a leak does so in every stretch.
+    uses = torch.tensor([use_after(rounds) for rounds in (100, 400, 400, 400)])
+    assert (uses.diff(dim=0).amin(0) <= torch.tensor([0, 20, 2**14])).all(), uses
 
 
 @pytest.mark.cuda

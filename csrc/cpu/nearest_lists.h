@@ -171,7 +171,7 @@ class NearestLists {
 
   std::vector<Keys<T>> keys_;
   int64_t slots_, batch_, pitch_ = 0, leaves_met_;
-  bool is_single_;
+  bool is_single_ = true;
   uint32_t due_;  // a bit for each group that has a batch waiting
   uint32_t waiting_[kLeaf];
   T worst_distance_[kLeaf];

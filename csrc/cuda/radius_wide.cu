@@ -122,13 +122,18 @@ __device__ __forceinline__ uint32_t read_row(const Search& search, const Marks& 
 
 __global__ void __launch_bounds__(kThreads)
     count_kernel(const __grid_constant__ Search search, Marks marks, Counting counting) {
-  const int64_t query = marks.round.begin + global_thread() / kWarp;
-  if (query >= marks.round.end || is_past_limit(counting)) return;
-  const uint32_t length = read_row(
-      search, marks, query, search.k,
-      [](int64_t, uint32_t word, uint32_t count) { return count + warp_sum(__popc(word)); });
-  if (lane() == 0) counting.lengths[search.y.id(query)] = length;
-  add_to_tally(counting, length, length);
+  if (is_past_limit(counting)) return;
+  uint64_t edges = 0;
+  uint32_t widest = 0;
+  for (int64_t query = marks.round.begin + global_thread() / kWarp; query < marks.round.end;
+       query += gridDim.x * (kThreads / kWarp)) {
+    const uint32_t length = read_row(
+        search, marks, query, search.k,
+        [](int64_t, uint32_t word, uint32_t count) { return count + warp_sum(__popc(word)); });
+    if (lane() == 0) counting.lengths[search.y.id(query)] = length;
+    edges += length, widest = greater(widest, length);
+  }
+  add_to_tally(counting, edges, widest);
 }
 
 template <class T>
@@ -180,7 +185,9 @@ class WideRadiusSearch : public RadiusSearch {
   Tally count(uint64_t most_edges, void* mailbox) override {
     return layout_.count(search_.k, most_edges, mailbox, stream_, [&](const Counting& counting) {
       each_round(counting, [&](int64_t blocks) {
-        launch(count_kernel, blocks, kThreads, stream_, search_, marks_, counting);
+        // More would queue up for the tally.
+        launch(count_kernel, lesser<int64_t>(blocks, 1024), kThreads, stream_, search_, marks_,
+               counting);
       });
     });
   }
