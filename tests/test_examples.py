@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from ase.build import bulk
-from processes import python
+from processes import torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
@@ -38,14 +38,9 @@ def test_classification_of_a_users_shapes_under_torchrun(tmp_path, device):
     shapes = np.random.default_rng(0).normal(size=(300, 40, 3))
     shapes[::2] /= np.linalg.norm(shapes[::2], axis=2, keepdims=True)
     np.savez(tmp_path / "My Shapes.npz", pos=shapes + 1e8, y=["shell", "blob"] * 150)
-    result = python(
-        *["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"],
-        *["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"],
-        str(Path(__file__).parents[1] / "examples" / "classification.py"),
-        *[f"{tmp_path}/My Shapes.npz", f"--picture={tmp_path}/a.png", f"--device={device}"],
-        GLOO_SOCKET_IFNAME="lo",
-        NCCL_SOCKET_IFNAME="lo",
-    )
+    script = Path(__file__).parents[1] / "examples" / "classification.py"
+    options = [f"--picture={tmp_path}/a.png", f"--device={device}"]
+    result = torchrun(2, str(script), f"{tmp_path}/My Shapes.npz", *options)
     assert "with 2 process" in result.stdout, result.stderr
     assert_the_loss_falls(result.stdout)
     assert figures("accuracy #%", result.stdout) > [90] and os.path.getsize(tmp_path / "a.png")

@@ -110,19 +110,17 @@ def edge_vectors(
         )
     rows = rows.to(cells.working_dtype(pos, as_tensor("cell", cell)))
     vectors = cells.stacked_cells(cell, dim).to(rows.device, rows.dtype)
-    vectors = vectors.nan_to_num(0, 0, 0)  # as an open axis may hold
-    axes = vectors.unbind(1)
     if vectors.size(0) != 1:
         if batch is None or as_tensor("batch", batch).shape != rows.shape[:1]:
             raise ValueError(
                 f"'cell' holds {len(vectors)} cells, so each row of 'pos' needs a 'batch'"
             )
         # By way of the atoms, so that the backward pass does not add every edge into a few cells.
-        axes = vectors.index_select(0, batch.long()).index_select(0, target).unbind(1)
+        vectors = vectors.index_select(0, batch.long()).index_select(0, target)
     result = rows.index_select(0, source) - rows.index_select(0, target)
-    # A matrix product would lose digits to autocast and TF32.
-    for steps, vector in zip(shift.to(rows.dtype).split(1, dim=1), axes, strict=True):
-        result = result.addcmul(steps, vector)
+    # A matrix product would lose digits to autocast and TF32, and spread an open axis's NaN.
+    for steps, vector in zip(shift.to(rows.dtype).split(1, dim=1), vectors.unbind(1), strict=True):
+        result = result.addcmul(steps, vector.where(steps != 0, 0))
     return result
 
 
