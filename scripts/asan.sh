@@ -9,7 +9,7 @@ trap 'rm -rf "$site"' EXIT
 export LDFLAGS="-fsanitize=address,undefined" PYG_KNN_CPU_ONLY=1
 export PYG_KNN_CXXFLAGS="$LDFLAGS -fno-sanitize-recover=all -O1 -g1"
 "$PYTHON" setup.py -q build --build-lib "$site" --build-temp "$site/objects"
-cp -r tests benchmarks examples docs README.md pyproject.toml "$site"
+cp -r tests benchmarks examples docs ./*.md LICENSE pyproject.toml "$site"
 
 # libstdc++ must be loaded with the sanitizer for exceptions to work. Python frees little at exit.
 cd "$site"

@@ -15,7 +15,13 @@ COLOURS = (torch.uint8, torch.uint16)
 
 class Voxels(Sample):
     def __init__(self, ids: Tensor) -> None:
-        _, self.of_point, self.sizes = ids.unique(return_inverse=True, return_counts=True)
+        if ids.is_cpu and len(ids) > 0 and int(ids.max()) < 4 * len(ids):  # a tally beats a sort
+            tally = ids.bincount()
+            is_used = tally > 0
+            self.of_point = is_used.cumsum(0).sub_(1).index_select(0, ids)
+            self.sizes = tally[is_used]
+        else:
+            _, self.of_point, self.sizes = ids.unique(return_inverse=True, return_counts=True)
         places = torch.arange(len(ids), device=ids.device)
         self.sources = torch.full_like(self.sizes, len(ids)).scatter_reduce_(
             0, self.of_point, places, "amin"

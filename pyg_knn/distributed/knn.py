@@ -49,17 +49,13 @@ def _neighbours(shard: Shard, k: int, loop: bool) -> Tensor:
         answer = _answer(shard, shard.send(step, rows), shard.ring.shift(step, limits[rows]), k)
         counts, new_sums, new_index = (shard.ring.shift(-step, part) for part in answer)
         answered = counts.nonzero()[:, 0]
-        rows, is_filled = (
-            rows[answered],
-            torch.arange(k, device=rows.device) < counts[answered, None],
-        )
+        rows, start = rows[answered], shard.starts[peer]
+        is_filled = torch.arange(k, device=rows.device) < counts[answered, None]
         new = [
-            new_sums.new_full(is_filled.shape, torch.nan).masked_scatter_(is_filled, new_sums),
-            torch.full_like(is_filled, -1, dtype=torch.int64).masked_scatter_(
-                is_filled, new_index.long() + shard.starts[peer]
-            ),
+            values.new_full(is_filled.shape, padding).masked_scatter_(is_filled, values)
+            for values, padding in [(new_sums, torch.nan), (new_index.long() + start, -1)]
         ]
-        merged_sums, index[rows] = _merged(sums[rows], index[rows], new, shard.starts[peer])
+        merged_sums, index[rows] = _merged(sums[rows], index[rows], new, start)
         sums[rows], limits[rows] = merged_sums, _limits(merged_sums)
     return index
 
