@@ -42,7 +42,7 @@ def test_the_script_for_several_processes(tmp_path):
     )
     (tmp_path / "graph.py").write_text(script)
     result = torchrun(2, str(tmp_path / "graph.py"))
-    assert result.stdout and f"# {result.stdout}" in script, result.stderr
+    assert re.findall(r"print.*# (.*)", script)[0] in result.stdout, result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
