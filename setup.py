@@ -32,7 +32,7 @@ NVCC_FLAGS += ["-Xfatbin=-compress-all"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
-    AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
+    AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mf16c"]
     AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]
     AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12's own headers trip these
     INSTRUCTION_SETS.update(avx2=AVX2, avx512=AVX512)

@@ -135,6 +135,8 @@ def _carry_value(data: Any, store: BaseStorage, key: str, value: Any, sample: Sa
     if isinstance(value, (list, tuple)):
         return [value[i] for i in sample.sources.tolist()]
     dim = data.__cat_dim__(key, value, store)
+    if isinstance(value, Tensor) and dim == 0:
+        return sample.carry(key, value).contiguous()
     if isinstance(value, Tensor):
         return sample.carry(key, value.movedim(dim, 0)).movedim(0, dim).contiguous()
     if value.dtype.kind not in "biuf":

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, as a module of its own, so that the linker cannot hand
 // one set's copy of an inline function to another.
 #include "bindings/backend.h"
+#include "cpu/grouping.h"
 #include "cpu/threads.h"
 
 namespace pyg_knn {
@@ -11,7 +12,8 @@ std::vector<std::string> instruction_sets() {
   std::vector<std::string> sets{"baseline"};
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2")) {
+      __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+      __builtin_cpu_supports("f16c")) {
     sets.push_back("avx2");
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
@@ -20,6 +22,14 @@ std::vector<std::string> instruction_sets() {
   }
 #endif
   return sets;
+}
+
+// False, with nothing written, unless the batch vector is sorted and in range.
+bool batch_to_ptr(Address batch, uint32_t size, Address ptr, uint32_t examples) {
+  Grouping grouping({at<int64_t>(batch), nullptr, size, examples});
+  if (!grouping.try_in_place()) return false;
+  std::copy_n(grouping.ptr(), examples + size_t{1}, at<int64_t>(ptr));
+  return true;
 }
 
 void use_threads(Address parallel_for, Address count) {
@@ -40,6 +50,7 @@ void heed_signals(Address main_thread) {
 PYBIND11_MODULE(PYG_KNN_MODULE, module) {
   pyg_knn::bind_backend(module);
   module.def("instruction_sets", pyg_knn::instruction_sets);
+  module.def("batch_to_ptr", pyg_knn::batch_to_ptr, pyg_knn::Unlocked());
   module.def("use_threads", pyg_knn::use_threads);
   module.def("heed_signals", pyg_knn::heed_signals);
 }

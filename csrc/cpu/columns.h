@@ -65,6 +65,13 @@ PYG_KNN_INLINE V widen(Pack<Raw<T>, Count> raw) {
   if constexpr (std::is_arithmetic_v<T>) {
     return __builtin_convertvector(raw, V);
   } else {
+#ifdef __F16C__
+    if constexpr (!std::is_same_v<T, BFloat>) {
+      if constexpr (Count == 4) return _mm_cvtph_ps(__m128i{bit_cast<int64_t>(raw)});
+      if constexpr (Count == 8) return _mm256_cvtph_ps(__m128i(raw));
+      if constexpr (Count == 16) return V(_mm512_cvtph_ps(__m256i(raw)));
+    }
+#endif
     using Word = Pack<uint32_t, Count>;
     const Word bits = __builtin_convertvector(raw, Word) << 16;
     if constexpr (std::is_same_v<T, BFloat>) return V(bits);
@@ -82,6 +89,14 @@ PYG_KNN_INLINE Pack<Raw<T>, Count> narrow(V value) {
   if constexpr (std::is_arithmetic_v<T>) {
     return __builtin_convertvector(value, Result);
   } else {
+#ifdef __F16C__
+    if constexpr (!std::is_same_v<T, BFloat>) {
+      constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT;
+      if constexpr (Count == 4) return bit_cast<Result>(_mm_cvtps_ph(value, kNearest)[0]);
+      if constexpr (Count == 8) return Result(_mm256_cvtps_ph(value, kNearest));
+      if constexpr (Count == 16) return Result(_mm512_cvtps_ph(value, kNearest));
+    }
+#endif
     using Word = Pack<uint32_t, Count>;
     const auto drop = [](Word word, int bits) {
       return (word + ((1u << (bits - 1)) - 1) + (word >> bits & 1)) >> bits;

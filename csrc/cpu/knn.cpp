@@ -1,7 +1,6 @@
 // The kNN search on the CPU. In many dimensions a tree is still the fastest where the points lie
 // near a surface of few, so a trial of it decides between that and the screen.
-#include "cpu/examples.h"
-#include "cpu/row_sums.h"
+#include "cpu/direct.h"
 #include "cpu/screen.h"
 #include "cpu/walk.h"
 
@@ -23,10 +22,7 @@ class Searcher {
         screen_(search, output) {}
 
   void run(const Example& example, int threads) {
-    if (example.queries.size() <= kMostDirect && !search_.same && !search_.cosine &&
-        search_.p == 2) {
-      return run_direct(example);
-    }
+    if (DirectQueries::suit(search_, example)) return run_direct(example);
     is_built_ = is_screened_ = false;
     if constexpr (D == 0) {
       is_screened_ = wants_screen(example, threads);
@@ -47,41 +43,16 @@ class Searcher {
   }
 
  private:
-  // So few queries meet the points where they lie sooner than those could be laid out in leaves.
-  static constexpr uint32_t kMostDirect = 2;
+  // Against so few, queries gain less from sharing a leaf with their neighbours than the cuts cost.
+  static constexpr uint32_t kFewPoints = 4 * kLeaf;
 
   void run_direct(const Example& example) {
-    const auto [_, points, asking] = example;
-    const int dim = D ? D : search_.dim;
-    const uint32_t length = search_.row_length(points);
-    lists_.reset(asking.size(), length, length);
-    for (uint32_t first = points.begin; first < points.end; first += kLeaf) {
-      if ((first - points.begin) / kLeaf % 4096 == 4095) stop_if_asked();
-      const int count = lesser<uint32_t>(kLeaf, points.end - first);
-      for (uint32_t n = 0; n < asking.size(); ++n) {
-        const T* query = search_.y.row<T>(asking.begin + n, dim);
-        T sums[kLeaf] = {};
-        sum_rows<D>(query, search_.x.row<T>(first, dim), count, dim, sums);
-        uint32_t chosen = 0, ids[kLeaf];
-        for (int i = 0; i < kLeaf; i += kLanes<T>) {
-          chosen |= lanes_at_most(load<Vector<T>>(sums + i), broadcast(lists_.worst_distances()[n]))
-                    << i;
-        }
-        for_each_bit(chosen &= first_bits(count), [&](int i) {
-          ids[i] = search_.x.id(first + i);
-          if (sums[i] < kInfinity<T>) return;
-          chosen ^= uint32_t{any_non_finite(query, dim, {0, 1}) ||
-                             any_non_finite(search_.x.row<T>(first + i, dim), dim, {0, 1})}
-                    << i;
-        });
-        lists_.add(n, chosen, sums, ids);
-      }
-      lists_.merge_due();
-    }
-    lists_.merge_all(asking.size());
-    const uint32_t ids[] = {search_.y.id(asking.begin), search_.y.id(asking.end - 1)};
-    static_assert(std::size(ids) == kMostDirect);
-    lists_.write(search_, output_, first_bits(asking.size()), ids, length);
+    const DirectQueries asking(search_, example);
+    const uint32_t length = search_.row_length(example.points);
+    lists_.reset(asking.size, length, length);
+    asking.meet<T, D>(lists_);
+    lists_.merge_all(asking.size);
+    lists_.write(search_, output_, first_bits(asking.size), asking.ids, length);
   }
 
   const Tree<T, D>& queries() const { return search_.same ? x_ : y_; }
@@ -89,7 +60,8 @@ class Searcher {
   void build(const Example& example, int threads) {
     if (std::exchange(is_built_, true)) return;
     x_.build(search_.x, example.points, path_.tree, threads);
-    if (!search_.same) y_.build(search_.y, example.queries, path_.tree, threads);
+    const bool cuts_queries = path_.tree && example.points.size() > kFewPoints;
+    if (!search_.same) y_.build(search_.y, example.queries, cuts_queries, threads);
     leaves_.clear();
     Tree<T, D>::list_leaves(queries().root(), leaves_);
   }

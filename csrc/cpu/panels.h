@@ -45,6 +45,17 @@ class Panels {
   template <int Count, class Start, class Add, class Take>
   PYG_KNN_INLINE void meet_some(const T* const (&strip)[kStripRows], int64_t first, Start start,
                                 Add add, Take take) const {
+    V sums[kStripRows * Count];
+    add_up<Count>(sums, strip, first, start, add);
+#pragma GCC unroll 32
+    for (int n = 0; n < kStripRows * Count; ++n)
+      take(n / Count, first + n % Count * kLanes<T>, sums[n]);
+  }
+
+  // The sums are a copy, which stays in registers whatever the caller does with `results`.
+  template <int Count, class Start, class Add>
+  PYG_KNN_INLINE void add_up(V* results, const T* const (&strip)[kStripRows], int64_t first,
+                             Start start, Add add) const {
     const int64_t dim = dim_;
     const V* panel = vectors_.data() + first / kLanes<T> * dim;
     V sums[kStripRows * Count];
@@ -58,8 +69,7 @@ class Panels {
       }
     } while (++c < dim);
 #pragma GCC unroll 32
-    for (int n = 0; n < kStripRows * Count; ++n)
-      take(n / Count, first + n % Count * kLanes<T>, sums[n]);
+    for (int n = 0; n < kStripRows * Count; ++n) results[n] = sums[n];
   }
 
   std::vector<V> vectors_;  // [rows / lanes][dim]

@@ -16,16 +16,19 @@ template <class T>
 class Puller {
   using V = Vector<T>;
   static constexpr int kSize = kLanes<T>, kCoordinates = 4, kVectors = kVectorBytes == 64 ? 2 : 1;
+  // A lone vector needs more sums side by side to hide their latency.
+  static constexpr int kMostCoordinates = kVectors == 1 ? 6 : kCoordinates;
 
  public:
   static constexpr int kOwnRows = 512 / sizeof(T), kOtherRows = 128;
 
-  explicit Puller(const Pull& job) : job_(job), width_(round_up(job.dim, kCoordinates)) {}
+  explicit Puller(const Pull& job) : job_(job), width_(job.dim + kCoordinates - 1) {}
 
   template <class Metric>
   void run(Metric metric, int64_t batch, uint32_t top) {
     const int dim = job_.dim, rows = lesser<uint32_t>(kOwnRows, job_.own_rows - top);
-    pitch_ = round_up(ceil_div(rows, kSize), kVectors);
+    const int vectors = round_up(ceil_div(rows, kSize), kVectors);
+    pitch_ = vectors + (kVectors == 1 && vectors % 8 == 0);  // or lines would share cache sets
     own_.assign(width_ * pitch_, V{});
     totals_.assign(width_ * pitch_, V{});
     weights_.resize(pitch_ * round_up(lesser<uint32_t>(kOtherRows, job_.other_rows), kSize));
@@ -44,9 +47,12 @@ class Puller {
           if constexpr (Metric::kUsesScale) scales_[n] = metric.scale(scales_[n]);
         }
       }
-      for (int v = 0; v < pitch_; v += kVectors) {
-        for (int c = 0; c < dim; c += kCoordinates)
-          add(metric, job_.other_of<T>(batch) + first * dim, count, v, c);
+      const T* other = job_.other_of<T>(batch) + first * dim;
+      for (int v = 0; v < vectors; v += kVectors) {
+        int c = 0;
+        for (; c + kMostCoordinates <= dim; c += kMostCoordinates)
+          add<kMostCoordinates, true>(metric, other, count, v, c);
+        for (; c < dim; c += kCoordinates) add<kCoordinates, false>(metric, other, count, v, c);
       }
     }
     T* output = static_cast<T*>(job_.output) + (batch * job_.own_rows + top) * dim;
@@ -97,9 +103,10 @@ class Puller {
     }
   }
 
-  template <class Metric>
-  void add(Metric metric, const T* other, int count, int v, int first) {
-    constexpr int kAll = kCoordinates * kVectors;
+  // Unless they are `Whole`, the last coordinate stands in for those past it.
+  template <int Coordinates, bool Whole, class Metric>
+  __attribute__((noinline)) void add(Metric metric, const T* other, int count, int v, int first) {
+    constexpr int kAll = Coordinates * kVectors;
     const int64_t pitch = pitch_, dim = job_.dim;
     const auto place = [&](int n) { return (first + n / kVectors) * pitch + v + n % kVectors; };
     V own[kAll], totals[kAll] = {};
@@ -109,7 +116,8 @@ class Puller {
 #pragma GCC unroll 16
       for (int n = 0; n < kAll; ++n) {
         const int64_t pair = j * pitch + v + n % kVectors;
-        const V difference = own[n] - other[lesser<int64_t>(first + n / kVectors, dim - 1)];
+        const int64_t c = int64_t{first} + n / kVectors;
+        const V difference = own[n] - other[Whole ? c : lesser(c, dim - 1)];
         totals[n] = metric.pull(totals[n], difference, weights_[pair],
                                 Metric::kUsesScale ? scales_[pair] : V{});
       }

@@ -1,9 +1,8 @@
 // The radius search on the CPU: one walk counts the rows, and a second pass writes them into place.
 // That one follows the first's trail where there is one, and otherwise walks again.
-#include "cpu/examples.h"
+#include "cpu/direct.h"
 #include "cpu/radius_counts.h"
 #include "cpu/radius_rows.h"
-#include "cpu/row_sums.h"
 #include "cpu/walk.h"
 
 namespace pyg_knn {
@@ -11,8 +10,10 @@ namespace {
 
 // Smaller examples are cheap to build twice, and their trees would be mostly overhead to keep.
 constexpr uint32_t kLeastKept = 256;
-// For each query: enough for about 50 neighbours.
+// For each query: enough for about 50 neighbours in few dimensions. In many, they lie in more
+// leaves and a walk costs more, so the trails may also take as much as the queries themselves.
 constexpr size_t kTrailWords = 11;
+constexpr uint32_t kFewPoints = 16 * kLeaf;  // against which queries are not worth sorting
 constexpr int kRowsAhead = 2;
 constexpr uint64_t kEdgesPerReport = 1 << 20;  // threads would fight over a running total
 constexpr int64_t kCentresPerTask = 1 << 18;
@@ -44,14 +45,26 @@ class CpuRadiusSearch : public RadiusSearch {
     row_ptr_.reserve(size_t{reach_.rows} + 1);
     prefer_huge_pages(row_ptr_.data(), row_ptr_.capacity() * sizeof(int64_t));
     row_ptr_.assign(size_t{reach_.rows} + 1, 0);
-    trails_.emplace(kTrailWords * size_t{search_.y.size} + kLeaf * kLeaf);
+    const size_t words = greater(kTrailWords, lesser<size_t>(search_.dim, kLongestTrail / kLeaf));
+    trails_.emplace(words * search_.y.size + kLeaf * kLeaf);
     farthest_in_trails_ = reach_.farthest;
     alignas(64) std::atomic<uint64_t> edges{0};
     const auto clear_trails = [](Trees& trees) {
       trees.trails.assign(trees.leaves.size(), nullptr);
     };
+    const auto note = [&](RowCounts<T>& counts, uint32_t asking) {
+      for_each_bit(asking, [&](int i) {
+        counts.unreported += row_ptr_[counts.centre(i).query + 1] = counts.length(i);
+      });
+      if (counts.unreported >= kEdgesPerReport) edges += std::exchange(counts.unreported, 0);
+    };
+    const auto count_direct = [&](const Example& example, RowCounts<T>& counts) {
+      counts.reset(search_.k);
+      note(counts, meet_directly(example, counts));
+    };
     each_leaf<RowCounts<T>>(
-        clear_trails, [&](Trees& trees, int64_t example, int64_t index, RowCounts<T>& counts) {
+        count_direct, clear_trails,
+        [&](Trees& trees, int64_t example, int64_t index, RowCounts<T>& counts) {
           if (edges.load(std::memory_order_relaxed) > most_edges) return;
           const Node& leaf = *trees.leaves[index];
           const uint32_t asking = counts.find_centres(reach_, queries(trees).ids(leaf), leaf.size);
@@ -61,10 +74,7 @@ class CpuRadiusSearch : public RadiusSearch {
           counts.reset(search_.k);
           Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
           if (trees.is_kept) trees.trails[index] = counts.keep_trail(*trails_);
-          for_each_bit(asking, [&](int i) {
-            counts.unreported += row_ptr_[counts.centre(i).query + 1] = counts.length(i);
-          });
-          if (counts.unreported >= kEdgesPerReport) edges += std::exchange(counts.unreported, 0);
+          note(counts, asking);
         });
     const int64_t widest = *std::max_element(row_ptr_.begin(), row_ptr_.end());
     std::partial_sum(row_ptr_.begin(), row_ptr_.end(), row_ptr_.begin());
@@ -83,38 +93,58 @@ class CpuRadiusSearch : public RadiusSearch {
         write_row(output, 0, Centre::of(reach_, id), nullptr, 0);
       }
     };
-    each_leaf<LowestRows<T>>(pad_non_finite, [&](const Trees& trees, int64_t example, int64_t index,
-                                                 LowestRows<T>& rows) {
-      const Node& leaf = *trees.leaves[index];
-      const uint32_t asking = rows.find_centres(reach_, queries(trees).ids(leaf), leaf.size);
-      if (!asking) return;
-      if (!width) for_each_bit(asking, [&](int i) { prefetch(&row_ptr_[rows.centre(i).query]); });
-      rows.reset(search_.k, !cuts_space_);
-      if (has_trails && trees.is_kept && trees.trails[index]) {
-        follow_trail(trees.trails[index], rows);
-      } else {
-        rows.aim(search_, reach_, example, leaf.low(), leaf.high(), asking);
-        Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
-      }
+    const auto write_direct = [&](const Example& example, LowestRows<T>& rows) {
+      rows.reset(search_.k, true);
+      const uint32_t asking = meet_directly(example, rows);
       rows.finish(asking);
-      // Memory is asked for a few rows ahead, so that it arrives while the others are written.
-      uint32_t ahead = cuts_space_ ? asking : 0;
-      const auto fetch_next = [&] {
-        if (!ahead) return;
-        const int i = __builtin_ctz(ahead);
-        fetch_row(output, rows.centre(i), rows.row(i), rows.length(i));
-        ahead &= ahead - 1;
-      };
-      for (int n = 0; n < kRowsAhead; ++n) fetch_next();
       for_each_bit(asking, [&](int i) {
-        fetch_next();
-        write_row(output, example, rows.centre(i), rows.row(i), rows.length(i));
+        write_row(output, example.number, rows.centre(i), rows.row(i), rows.length(i));
       });
-    });
+    };
+    each_leaf<LowestRows<T>>(
+        write_direct, pad_non_finite,
+        [&](const Trees& trees, int64_t example, int64_t index, LowestRows<T>& rows) {
+          const Node& leaf = *trees.leaves[index];
+          const uint32_t asking = rows.find_centres(reach_, queries(trees).ids(leaf), leaf.size);
+          if (!asking) return;
+          if (!width)
+            for_each_bit(asking, [&](int i) { prefetch(&row_ptr_[rows.centre(i).query]); });
+          rows.reset(search_.k, !cuts_space_);
+          if (has_trails && trees.is_kept && trees.trails[index]) {
+            follow_trail(trees.trails[index], rows);
+          } else {
+            rows.aim(search_, reach_, example, leaf.low(), leaf.high(), asking);
+            Walk(search_, trees.x, queries(trees), leaf, rows).run(asking);
+          }
+          rows.finish(asking);
+          // Memory is asked for a few rows ahead, so that it arrives while the others are written.
+          uint32_t ahead = cuts_space_ ? asking : 0;
+          const auto fetch_next = [&] {
+            if (!ahead) return;
+            const int i = __builtin_ctz(ahead);
+            fetch_row(output, rows.centre(i), rows.row(i), rows.length(i));
+            ahead &= ahead - 1;
+          };
+          for (int n = 0; n < kRowsAhead; ++n) fetch_next();
+          for_each_bit(asking, [&](int i) {
+            fetch_next();
+            write_row(output, example, rows.centre(i), rows.row(i), rows.length(i));
+          });
+        });
   }
 
  private:
   const Tree<T, D>& queries(const Trees& trees) const { return search_.same ? trees.x : trees.y; }
+
+  // Returns a bit for each query. A periodic search, which needs their box, never comes here.
+  template <class Collector>
+  uint32_t meet_directly(const Example& example, Collector& collector) const {
+    const DirectQueries direct(search_, example);
+    const uint32_t asking = collector.find_centres(reach_, direct.ids, direct.size);
+    collector.aim(search_, reach_, example.number, nullptr, nullptr, asking);
+    direct.meet<T, D>(collector);
+    return asking;
+  }
 
   // The rows are written in the tree's order, which is all over the output. This part need not be.
   void write_centres(int64_t* centres) const {
@@ -178,12 +208,14 @@ class CpuRadiusSearch : public RadiusSearch {
     return lesser(first, found);
   }
 
-  // Calls `start(trees)` for each example, then `body(trees, example, index, collector)` for each
-  // of its leaves of queries.
-  template <class Collector, class Start, class Body>
-  void each_leaf(Start start, Body body) {
+  // Calls `direct(example, collector)` for each example that needs no trees. For any other it calls
+  // `start(trees)`, then `body(trees, example, index, collector)` for each of its leaves of
+  // queries.
+  template <class Collector, class Direct, class Start, class Body>
+  void each_leaf(Direct direct, Start start, Body body) {
     const auto run = [&](const Example& example, std::unique_ptr<Trees>& kept, int threads,
                          Trees& spare, Collector& collector) {
+      if (DirectQueries::suit(search_, example)) return direct(example, collector);
       const bool built = kept != nullptr;
       if (!built &&
           (threads > 1 ||
@@ -214,7 +246,8 @@ class CpuRadiusSearch : public RadiusSearch {
 
   void build(Trees& trees, const Example& example, int threads) const {
     trees.x.build(search_.x, example.points, cuts_space_, threads);
-    if (!search_.same) trees.y.build(search_.y, example.queries, cuts_space_, threads);
+    const bool cuts_queries = cuts_space_ && example.points.size() > kFewPoints;
+    if (!search_.same) trees.y.build(search_.y, example.queries, cuts_queries, threads);
     trees.leaves.clear();
     Tree<T, D>::list_leaves(queries(trees).root(), trees.leaves);
   }

@@ -13,7 +13,7 @@ struct __attribute__((packed)) Step {
   uint32_t queries;
 };
 
-inline constexpr int kStepWords = sizeof(Step) / sizeof(uint32_t);
+inline constexpr int kStepWords = sizeof(Step) / sizeof(uint32_t), kLongestTrail = 2048;
 
 template <class Rows>
 PYG_KNN_INLINE void follow_trail(const uint32_t* trail, Rows& rows) {
@@ -103,8 +103,6 @@ class RowCounts : public Balls<T> {
   }
 
  private:
-  static constexpr int kLongestTrail = 2048;
-
   Trails::Share share_;
   uint32_t cap_, full_, queries_;
   bool is_whole_;

@@ -60,6 +60,15 @@ bool spread_rows(const Spread spread, int64_t outer, Span span) {
     }
     return true;
   }
+  if constexpr (!S::kHasOwn && !S::kHasSecond) {
+    if (width == 1) {
+      for (uint32_t row = span.begin; row < span.end; ++row) {
+        if (uint64_t(index[row]) >= count) return false;
+        output[row] = firsts.values[outer * count + index[row]];
+      }
+      return true;
+    }
+  }
   for (uint32_t row = span.begin; row < span.end; ++row) {
     if (uint64_t(index[row]) >= count) return false;
     if (sizeof(V) > 16 && row + kAhead < rows) {

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.nn import functional
@@ -73,6 +74,8 @@ def _steps_of_mlp(mlp: pyg.MLP) -> list[Step]:
 
 
 def run(steps: list[Step], values: Tensor) -> Tensor:
-    for step in steps:
-        values = step(values)
+    for before, step in zip([None, *steps], steps, strict=False):
+        # Nothing else holds such an output. Selective checkpointing may hold a product's.
+        is_spare = is_batch_norm(before) or (is_linear(before) and not torch.is_grad_enabled())
+        values = values.relu_() if is_spare and is_plain(step, nn.ReLU) else step(values)
     return values

@@ -36,23 +36,27 @@ def ptr_to_batch(ptr: checks.Ptr) -> Tensor:
 
 def _batch_to_ptr_kernel(backend: Backend, batch: Tensor, batch_size: int | None) -> Tensor:
     checks.check_index("batch", batch)
-    checks.check_size("batch", len(batch))
+    size, waits = batch.numel(), batch_size is None
+    checks.check_size("batch", size)
     batch = dense(batch, torch.int64, batch.device)
-    waits = batch_size is None
     if batch_size is None:
-        batch_size = int(batch[-1]) + 1 if len(batch) else 0
-    # The survey of points without coordinates checks the batch vector alone.
-    cloud = (0, 0, address(batch), 0, len(batch), 0)
-    search = (cloud, cloud, 0, False, False, Self.ORDINARY, 0, 0, 2.0, True)
-    mailbox = backend.mailbox() if waits else 0
-    found = backend.kernels.survey_search(search, batch_size - 1, mailbox, backend.stream())
-    if found is not None and Survey(*found).irregular:
+        batch_size = max(int(batch[-1]) + 1, 0) if size else 0
+    checks.check_size("ptr", batch_size + 1)
+    if batch.is_cpu:
+        ptr = batch.new_empty(batch_size + 1)
+        is_regular = backend.kernels.batch_to_ptr(address(batch), size, address(ptr), batch_size)
+    else:
+        # The survey of points without coordinates checks the batch vector alone.
+        cloud = (0, 0, address(batch), 0, size, 0)
+        search = (cloud, cloud, 0, False, False, Self.ORDINARY, 0, 0, 2.0, True)
+        mailbox = backend.mailbox() if waits else 0
+        found = backend.kernels.survey_search(search, batch_size - 1, mailbox, backend.stream())
+        is_regular = found is None or not Survey(*found).irregular
+        ptr = torch.searchsorted(batch, torch.arange(batch_size + 1, device=batch.device))
+    if not is_regular:
         checks.check_ascending("batch", batch)
         checks.check_batch_values("batch", batch, batch_size)
-    checks.check_size("ptr", batch_size + 1)
-    if batch.is_cpu and len(batch) < 32 * batch_size:  # a pass then beats the searches
-        return torch._convert_indices_from_coo_to_csr(batch, batch_size)
-    return torch.searchsorted(batch, torch.arange(batch_size + 1, device=batch.device))
+    return ptr
 
 
 def _batch_to_ptr_fake(batch: Tensor, batch_size: int | None) -> Tensor:

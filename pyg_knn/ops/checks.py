@@ -146,18 +146,18 @@ def check_batch_values(name: str, batch: Tensor, batch_size: int | None) -> None
 
 
 def check_ascending(name: str, values: Tensor) -> None:
-    drops = (values[1:] < values[:-1]).nonzero()
-    if len(drops):
-        at = int(drops[0])
+    drops = values[1:] < values[:-1]
+    if drops.any():
+        at = int(drops.nonzero()[0])
         before, after = values[at : at + 2].tolist()
         raise ValueError(f"'{name}' must not decrease (got {before}, then {after} at {at + 1})")
 
 
 def check_ptr_values(name: str, ptr: Tensor, size: int | None = None) -> None:
-    if len(ptr) == 0 or ptr[0] != 0:
+    if ptr.numel() == 0 or int(ptr[0]) != 0:
         raise ValueError(f"'{name}' must start with 0 (got {ptr[:1].tolist()})")
     check_ascending(name, ptr)
-    if size is not None and ptr[-1] != size:
+    if size is not None and int(ptr[-1]) != size:
         raise ValueError(
             f"'{name}' must end with the number of points, {size} (got {int(ptr[-1])})"
         )
