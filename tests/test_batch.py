@@ -15,6 +15,14 @@ def test_round_trip(device, sizes, dtype):
     assert batch_to_ptr(batch.to(dtype)).dtype == ptr_to_batch(ptr.to(dtype)).dtype == torch.int64
 
 
+@pytest.mark.parametrize("longest", [1, 3, 9, 40, 90_000])
+def test_random_sizes(kernel_device, longest):
+    for examples in [1, 2, 3, 7, 200_000 // longest]:
+        sizes = torch.randint(longest + 1, (examples,), device=kernel_device)
+        batch, ptr = torch.repeat_interleave(sizes), torch.cat([sizes[:1] * 0, sizes.cumsum(0)])
+        assert batch_to_ptr(batch, examples).equal(ptr) and ptr_to_batch(ptr).equal(batch)
+
+
 def test_trailing_empty_examples_and_strides(device):
     batch = torch.tensor([0, 9, 1, 9, 1], device=device)[::2]
     assert batch_to_ptr(batch, 4).tolist() == [0, 1, 3, 3, 3]
@@ -30,6 +38,7 @@ def test_trailing_empty_examples_and_strides(device):
         (batch_to_ptr, [0.0], TypeError, "'batch'.*float32"),
         (batch_to_ptr, [0, 10**15], ValueError, "limit"),
         (ptr_to_batch, [0, 2, 1], ValueError, "'ptr' must not decrease"),
+        (ptr_to_batch, [0, -1], ValueError, "'ptr' must not decrease"),
         (ptr_to_batch, [1, 2], ValueError, "'ptr' must start with 0"),
         (ptr_to_batch, [[0, 2]], ValueError, r"'ptr'.*\[1, 2\]"),
         (ptr_to_batch, [0, 10**15], ValueError, "limit"),

@@ -24,12 +24,20 @@ std::vector<std::string> instruction_sets() {
   return sets;
 }
 
-// False, with nothing written, unless the batch vector is sorted and in range.
-bool batch_to_ptr(Address batch, uint32_t size, Address ptr, uint32_t examples) {
-  Grouping grouping({at<int64_t>(batch), nullptr, size, examples});
-  if (!grouping.try_in_place()) return false;
-  std::copy_n(grouping.ptr(), examples + size_t{1}, at<int64_t>(ptr));
-  return true;
+// A GPU does these with torch's own operators.
+void bind_batches(py::module_& module) {
+  module.def(
+      "batch_to_ptr",
+      [](Address batch, uint32_t size, Address ptr, uint32_t examples) {
+        return write_ptr({at<int64_t>(batch), nullptr, size, examples}, at<int64_t>(ptr));
+      },
+      Unlocked());
+  module.def(
+      "ptr_to_batch",
+      [](Address batch, uint32_t size, Address ptr, uint32_t examples) {
+        return write_index({nullptr, at<int64_t>(ptr), size, examples}, at<int64_t>(batch));
+      },
+      Unlocked());
 }
 
 void use_threads(Address parallel_for, Address count) {
@@ -50,7 +58,7 @@ void heed_signals(Address main_thread) {
 PYBIND11_MODULE(PYG_KNN_MODULE, module) {
   pyg_knn::bind_backend(module);
   module.def("instruction_sets", pyg_knn::instruction_sets);
-  module.def("batch_to_ptr", pyg_knn::batch_to_ptr, pyg_knn::Unlocked());
+  pyg_knn::bind_batches(module);
   module.def("use_threads", pyg_knn::use_threads);
   module.def("heed_signals", pyg_knn::heed_signals);
 }

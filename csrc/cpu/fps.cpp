@@ -47,8 +47,8 @@ class Sampler {
         start != kNoIndex) {
       best = {0, start, uint32_t(std::find(ids.begin(), ids.end(), start) - ids.begin())};
     }
-    // A pick meets at most every coordinate.
-    const uint32_t check_mask = levels_[0].low.size() > 1 << 20 ? 15 : 1023;
+    is_large_ = levels_[0].low.size() > 1 << 20;
+    const uint32_t check_mask = is_large_ ? 15 : 1023;  // a pick may meet every coordinate
     for (uint32_t i = 0; i < finite; ++i) {
       if ((i & check_mask) == check_mask) stop_if_asked();
       picks[i] = best.id;
@@ -66,10 +66,10 @@ class Sampler {
 
   void clear(int level, size_t nodes) {
     Level& own = levels_[level];
-    own.low.assign(nodes * stride(), 0);
+    assign_on_huge_pages(own.low, nodes * stride(), T(0));
     own.high.assign(level ? nodes * stride() : 0, 0);
-    own.sums.assign(nodes * kLeaf, kGone);
-    own.ids.assign(nodes * kLeaf, kNoIndex);
+    assign_on_huge_pages(own.sums, nodes * kLeaf, kGone);
+    assign_on_huge_pages(own.ids, nodes * kLeaf, kNoIndex);
     own.places.assign(level ? nodes * kLeaf : 0, 0);
   }
 
@@ -176,7 +176,16 @@ class Sampler {
     }
     // The way to the pick itself is taken even if no sum falls.
     const uint64_t entry = place >> (kFanBits * level);
-    for_each_bit(~unmoved | uint32_t{entry / kLeaf == node} << entry % kLeaf, [&](int i) {
+    const uint32_t moved = ~unmoved | uint32_t{entry / kLeaf == node} << entry % kLeaf;
+    if (level == 1 && is_large_) {
+      for_each_bit(moved, [&](int i) {
+        const size_t child = node * kLeaf + i;
+        prefetch(&levels_[0].low[child * stride()], stride());
+        prefetch(&levels_[0].sums[child * kLeaf], kLeaf);
+        prefetch(&levels_[0].ids[child * kLeaf], kLeaf);
+      });
+    }
+    for_each_bit(moved, [&](int i) {
       const size_t child = node * kLeaf + i;
       note(own, child, level == 1 ? apply_to_leaf(child) : apply(level - 1, child, place));
     });
@@ -191,6 +200,7 @@ class Sampler {
   std::vector<uint32_t> sizes_;
   Level levels_[kMaxLevels];
   int top_;
+  bool is_large_;  // for the cache
   const T* pick_;  // its coordinates are kLeaf apart
 };
 

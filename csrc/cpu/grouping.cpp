@@ -27,6 +27,35 @@ bool has_right_ptr(const Groups& groups) {
   return is_right;
 }
 
+bool write_ptr(const Groups& groups, int64_t* ptr) {
+  Grouping grouping(groups);
+  if (!grouping.try_in_place()) return false;
+  std::copy_n(grouping.ptr(), groups.count + size_t{1}, ptr);
+  return true;
+}
+
+bool write_index(const Groups& groups, int64_t* index) {
+  const int64_t* ptr = groups.ptr;
+  if (ptr[0] != 0 || ptr[groups.count] != groups.rows || !has_right_ptr(groups)) return false;
+  prefer_huge_pages(index, groups.rows * sizeof(int64_t));
+  const int threads = threads_for(groups.rows / 4);
+  parallel_for(threads, threads, [&](int64_t part) {
+    const Span span = share_of(groups.rows, part, threads);
+    int64_t group = std::upper_bound(ptr, ptr + groups.count, span.begin) - ptr - 1;
+    for (int64_t row = span.begin; row < span.end; ++group) {
+      const int64_t end = lesser<int64_t>(ptr[group + 1], span.end);
+      // Whole vectors spare short groups a branch. The next group writes over the excess.
+      for (const int64_t last = int64_t{span.end} - kLanes<int64_t>; row <= last;) {
+        store(index + row, Vector<int64_t>{} + group);
+        if ((row += kLanes<int64_t>) >= end) break;
+      }
+      for (; row < end; ++row) index[row] = group;
+      row = end;
+    }
+  });
+  return true;
+}
+
 // Of the groups past that of the row before, up to that of the last row.
 bool Grouping::write_starts(Span rows, uint64_t last_group) {
   const int64_t* index = groups_.index;

@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+#include <vector>
+
 #include "core/search.h"
 
 namespace pyg_knn {
@@ -16,6 +18,14 @@ inline void prefer_huge_pages(const void* start, size_t bytes) {
   const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
   if (start && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+template <class T>
+void assign_on_huge_pages(std::vector<T>& values, size_t size, T value) {
+  values.clear();
+  values.reserve(size);
+  prefer_huge_pages(values.data(), size * sizeof(T));
+  values.resize(size, value);
 }
 
 // GCC drops a function or a loop that does nothing but prefetch, unless it has the empty statement.

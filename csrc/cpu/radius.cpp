@@ -42,9 +42,7 @@ class CpuRadiusSearch : public RadiusSearch {
   void prepare(void*) override {}
 
   Tally count(uint64_t most_edges, void*) override {
-    row_ptr_.reserve(size_t{reach_.rows} + 1);
-    prefer_huge_pages(row_ptr_.data(), row_ptr_.capacity() * sizeof(int64_t));
-    row_ptr_.assign(size_t{reach_.rows} + 1, 0);
+    assign_on_huge_pages(row_ptr_, size_t{reach_.rows} + 1, int64_t{0});
     const size_t words = greater(kTrailWords, lesser<size_t>(search_.dim, kLongestTrail / kLeaf));
     trails_.emplace(words * search_.y.size + kLeaf * kLeaf);
     farthest_in_trails_ = reach_.farthest;

@@ -116,15 +116,20 @@ bool run(const Spread& spread, void*, Stream) {
   if (spread.groups.ptr && !has_right_ptr(spread.groups)) return false;
   if (!has_sources_in_range(spread.input, rows)) return false;
   std::atomic<bool> is_right{true};
+  const auto run_with = [&](auto spreader, auto vector) {
+    for_each_span(spread.outer, rows, spread.width, [&](int64_t outer, Span span) {
+      if (!spread_rows<decltype(spreader), decltype(vector)>(spread, outer, span)) is_right = false;
+    });
+  };
   with_spreader(spread, [&](auto spreader) {
     using T = typename decltype(spreader)::Value;
     prefer_huge_pages(spread.output, spread.outer * rows * spread.width * sizeof(T));
-    with_vector<T>(spread.width, [&](auto vector) {
-      for_each_span(spread.outer, rows, spread.width, [&](int64_t outer, Span span) {
-        if (!spread_rows<decltype(spreader), decltype(vector)>(spread, outer, span))
-          is_right = false;
-      });
-    });
+    if constexpr (std::is_same_v<decltype(spreader), Spreader<Rule::kCopy, T>> && sizeof(T) == 2) {
+      // The copy of a half type needs no conversion.
+      run_with(Spreader<Rule::kCopy, uint16_t>{}, Vector<uint16_t, lesser(kVectorBytes, 32)>{});
+    } else {
+      with_vector<T>(spread.width, [&](auto vector) { run_with(spreader, vector); });
+    }
   });
   return is_right;
 }

@@ -102,6 +102,7 @@ class Tree {
         rows_[side].reset(new T[values + kLeaf]);
         prefer_huge_pages(rows_[side].get(), values * sizeof(T));
         ids_[side].reset(new uint32_t[span.size() + kLeaf]);
+        prefer_huge_pages(ids_[side].get(), span.size() * sizeof(uint32_t));
       }
       std::fill_n(rows_[side].get() + values, kLeaf, T(0));
     }

@@ -66,12 +66,16 @@ def _batch_to_ptr_fake(batch: Tensor, batch_size: int | None) -> Tensor:
 
 def _ptr_to_batch_kernel(backend: Backend, ptr: Tensor) -> Tensor:
     checks.check_index("ptr", ptr)
-    on_host = ptr.cpu()
+    on_host, entries = ptr.cpu(), ptr.numel()
+    checks.check_size("ptr", entries)
+    size = int(on_host[-1]) if entries else -1
+    if ptr.is_cpu and 0 <= size <= checks.MOST_POINTS:
+        offsets = dense(ptr, torch.int64, ptr.device)
+        batch = offsets.new_empty(size)
+        if backend.kernels.ptr_to_batch(address(batch), size, address(offsets), entries - 1):
+            return batch
     checks.check_ptr_values("ptr", on_host)
-    size = int(on_host[-1])
     checks.check_size("batch", size)
-    if ptr.is_cpu:
-        return torch.repeat_interleave(ptr.long().diff(), output_size=size)
     # On a GPU, repeat_interleave gives each example to one warp, however large it is.
     ends = dense(ptr[1:], torch.int64, ptr.device)
     return torch.searchsorted(ends, torch.arange(size, device=ptr.device), right=True)
