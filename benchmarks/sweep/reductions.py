@@ -29,6 +29,12 @@ def _rows(draw: Draw, dtypes: Any, may_shuffle: bool) -> tuple[Tensor, Tensor, T
     return src, src.new_zeros(size).long() if cloud.batch is None else cloud.batch, cloud.ptr
 
 
+def _factors(draw: Draw, src: Tensor, ptr: Tensor) -> Tensor:
+    """On a GPU, torch multiplies by compare-and-swap, and all rows of a group contend for it."""
+    draw.limit(int(ptr.diff().max()), torch.inf, 10**4)
+    return 1 + src / len(src)
+
+
 def _in_pyg(src: Tensor, index: Tensor, groups: int, reduce: str) -> Tensor:
     scatter = partial(pyg_utils.scatter, index=index, dim=0, dim_size=groups)
     if reduce == "softmax":
@@ -56,7 +62,7 @@ def function(name: str, draw: Draw) -> Trial:
     src, index, ptr = _rows(draw, dtypes, may_shuffle=kind == "scatter")
     groups, options = len(ptr) - 1, {} if words else {"reduce": reduce}
     if reduce == "mul":
-        src = 1 + src / len(src)
+        src = _factors(draw, src, ptr)
     if not name.endswith("_csr"):
         options |= {"dim_size": groups} | ({"dim": 0} if kind == "scatter" else {})
     wrap, where = draw.with_backward([src]), ptr if name.endswith("_csr") else index
@@ -114,7 +120,7 @@ def gather_reduce(name: str, draw: Draw) -> Trial:
 def module(name: str, draw: Draw) -> Trial:
     src, index, ptr = _rows(draw, FLOATS, may_shuffle=True)
     if name == "MulAggregation":
-        src = 1 + src / len(src)
+        src = _factors(draw, src, ptr)
     wrap, groups = draw.with_backward([src]), len(ptr) - 1
 
     def call(library: Any, src: Tensor) -> Run:

@@ -1,4 +1,6 @@
 // Kernels that give each row a result of its own.
+#include <algorithm>
+
 #include "core/backend.h"
 #include "cpu/columns.h"
 #include "cpu/grouping.h"
@@ -25,6 +27,7 @@ void for_each_span(int64_t outer, uint32_t rows, int64_t width, Body body) {
 
 template <class S, class V, class T = typename S::Value>
 bool spread_rows(const Spread spread, int64_t outer, Span span) {
+  constexpr bool kCopies = !S::kHasOwn && !S::kHasSecond;
   const auto [index, ptr, rows, count] = spread.groups;
   const int64_t width = spread.width, height = spread.input.height;
   const Matrix<typename S::First> firsts(spread.first, spread.outer * count, width);
@@ -56,11 +59,17 @@ bool spread_rows(const Spread spread, int64_t outer, Span span) {
         memset(output + row * width, 0, (end - row) * width * sizeof(T));
         row = end;
       }
+      if constexpr (kCopies) {
+        if (width == 1 && row < end) {
+          std::fill(output + std::exchange(row, end), output + end,
+                    *firsts.at(outer * count + next - 1, 0));
+        }
+      }
       for (; row < end; ++row) write(row, next - 1);
     }
     return true;
   }
-  if constexpr (!S::kHasOwn && !S::kHasSecond) {
+  if constexpr (kCopies) {
     if (width == 1) {
       for (uint32_t row = span.begin; row < span.end; ++row) {
         if (uint64_t(index[row]) >= count) return false;

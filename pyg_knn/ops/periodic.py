@@ -110,7 +110,10 @@ def edge_vectors(
         )
     rows = rows.to(cells.working_dtype(pos, as_tensor("cell", cell)))
     vectors = cells.stacked_cells(cell, dim).to(rows.device, rows.dtype)
-    if vectors.size(0) != 1:
+    is_used = shift != 0
+    if vectors.size(0) == 1:
+        is_used = is_used.any(0, keepdim=True)
+    else:
         if batch is None or as_tensor("batch", batch).shape != rows.shape[:1]:
             raise ValueError(
                 f"'cell' holds {len(vectors)} cells, so each row of 'pos' needs a 'batch'"
@@ -119,8 +122,9 @@ def edge_vectors(
         vectors = vectors.index_select(0, batch.long()).index_select(0, target)
     result = rows.index_select(0, source) - rows.index_select(0, target)
     # A matrix product would lose digits to autocast and TF32, and spread an open axis's NaN.
-    for steps, vector in zip(shift.to(rows.dtype).split(1, dim=1), vectors.unbind(1), strict=True):
-        result = result.addcmul(steps, vector.where(steps != 0, 0))
+    for axis, vector in enumerate(vectors.unbind(1)):
+        steps = shift[:, axis, None].to(rows.dtype)
+        result = result.addcmul(steps, vector.where(is_used[:, axis, None], 0))
     return result
 
 
