@@ -141,3 +141,9 @@ def test_a_cap_prunes_an_endless_radius(device):
     x = torch.rand(200_000, 3, device=device)
     index = radius_graph(x, torch.inf, loop=True, max_num_neighbors=2)[0]
     assert index.equal(torch.arange(2, device=device).repeat(len(x)))
+
+
+@pytest.mark.parametrize("size", [3000, 200_000])
+def test_wide_rows_whose_trail_is_kept_or_too_long(size):
+    x, y = torch.rand(size, 9), torch.rand(32, 9)
+    assert radius(x, y, 1.1).equal(brute_radius(x, y, 1.1))

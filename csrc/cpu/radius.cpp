@@ -10,9 +10,11 @@ namespace {
 
 // Smaller examples are cheap to build twice, and their trees would be mostly overhead to keep.
 constexpr uint32_t kLeastKept = 256;
-// For each query: enough for about 50 neighbours in few dimensions. In many, they lie in more
-// leaves and a walk costs more, so the trails may also take as much as the queries themselves.
-constexpr size_t kTrailWords = 11;
+// For each query: enough for about 50 neighbours.
+constexpr size_t kTrailWords = 11, kLongestTrail = 2048;
+// In many dimensions, neighbours lie in many leaves and a second walk is dear.
+constexpr int kLeastWideDim = 9;
+constexpr size_t kWideTrailWords = 1 << 25, kLongestWideTrail = 1 << 17;
 constexpr uint32_t kFewPoints = 16 * kLeaf;  // against which queries are not worth sorting
 constexpr int kRowsAhead = 2;
 constexpr uint64_t kEdgesPerReport = 1 << 20;  // threads would fight over a running total
@@ -43,8 +45,11 @@ class CpuRadiusSearch : public RadiusSearch {
 
   Tally count(uint64_t most_edges, void*) override {
     assign_on_huge_pages(row_ptr_, size_t{reach_.rows} + 1, int64_t{0});
-    const size_t words = greater(kTrailWords, lesser<size_t>(search_.dim, kLongestTrail / kLeaf));
-    trails_.emplace(words * search_.y.size + kLeaf * kLeaf);
+    const bool is_wide = search_.dim >= kLeastWideDim;
+    const size_t longest = is_wide ? kLongestWideTrail : kLongestTrail;
+    const size_t more =
+        is_wide ? lesser(size_t{search_.x.size} * search_.y.size / 8, kWideTrailWords) : 0;
+    trails_.emplace(kTrailWords * search_.y.size + kLeaf * kLeaf + more);
     farthest_in_trails_ = reach_.farthest;
     alignas(64) std::atomic<uint64_t> edges{0};
     const auto clear_trails = [](Trees& trees) {
@@ -57,7 +62,7 @@ class CpuRadiusSearch : public RadiusSearch {
       if (counts.unreported >= kEdgesPerReport) edges += std::exchange(counts.unreported, 0);
     };
     const auto count_direct = [&](const Example& example, RowCounts<T>& counts) {
-      counts.reset(search_.k);
+      counts.reset(search_.k, longest);
       note(counts, meet_directly(example, counts));
     };
     each_leaf<RowCounts<T>>(
@@ -69,7 +74,7 @@ class CpuRadiusSearch : public RadiusSearch {
           if (!asking) return;
           for_each_bit(asking, [&](int i) { prefetch(&row_ptr_[counts.centre(i).query + 1]); });
           counts.aim(search_, reach_, example, leaf.low(), leaf.high(), asking);
-          counts.reset(search_.k);
+          counts.reset(search_.k, longest);
           Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
           if (trees.is_kept) trees.trails[index] = counts.keep_trail(*trails_);
           note(counts, asking);

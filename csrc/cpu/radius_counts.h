@@ -13,7 +13,7 @@ struct __attribute__((packed)) Step {
   uint32_t queries;
 };
 
-inline constexpr int kStepWords = sizeof(Step) / sizeof(uint32_t), kLongestTrail = 2048;
+inline constexpr int kStepWords = sizeof(Step) / sizeof(uint32_t);
 
 template <class Rows>
 PYG_KNN_INLINE void follow_trail(const uint32_t* trail, Rows& rows) {
@@ -63,11 +63,13 @@ class RowCounts : public Balls<T> {
  public:
   uint64_t unreported = 0;  // edges, for its owner to keep track of
 
-  void reset(uint32_t cap) {
+  // A trail of more than `longest` words is given up. That is the same in every call.
+  void reset(uint32_t cap, size_t longest) {
+    if (!trail_) trail_.reset(new uint32_t[longest + kStepWords + kLeaf]);
     cap_ = cap;
     full_ = queries_ = 0;
     is_whole_ = true;
-    step_ = trail_, top_ = step_ + kStepWords;
+    step_ = trail_.get(), top_ = step_ + kStepWords, last_step_ = step_ + longest;
     std::fill_n(counts_, kLeaf, 0);
   }
 
@@ -92,14 +94,14 @@ class RowCounts : public Balls<T> {
   PYG_KNN_INLINE void merge_due() {
     store(step_, Step{ids_, queries_});
     step_ = std::exchange(queries_, 0) ? top_ : step_;
-    if (step_ > trail_ + kLongestTrail) step_ = trail_, is_whole_ = false;
+    if (step_ > last_step_) step_ = trail_.get(), is_whole_ = false;
     top_ = step_ + kStepWords;
   }
 
   // Null if the trail does not have every point of every row.
   const uint32_t* keep_trail(Trails& trails) {
     store(step_, Step{});
-    return is_whole_ && !full_ ? trails.keep(trail_, top_ - trail_, share_) : nullptr;
+    return is_whole_ && !full_ ? trails.keep(trail_.get(), top_ - trail_.get(), share_) : nullptr;
   }
 
  private:
@@ -107,9 +109,9 @@ class RowCounts : public Balls<T> {
   uint32_t cap_, full_, queries_;
   bool is_whole_;
   const uint32_t* ids_;
-  uint32_t *step_, *top_;
+  uint32_t *step_, *top_, *last_step_;
   uint32_t counts_[kLeaf];
-  uint32_t trail_[kLongestTrail + kStepWords + kLeaf];
+  std::unique_ptr<uint32_t[]> trail_;
 };
 
 }  // namespace pyg_knn
