@@ -193,8 +193,8 @@ class _Reduce(Function):
         if PRODUCT in given:
             for_src = _plus(for_src, rows.spread(given[PRODUCT]) * rows.products_of_others(src))
         if TOTAL in given:
-            exponentials = rows.spread(-kept[PEAK], ADD, src.to(kept[PEAK].dtype)).exp()
-            for_src = _plus(for_src, rows.spread(given[TOTAL]) * exponentials)
+            exponentials = rows.spread(-kept[PEAK], ADD, src.to(kept[PEAK].dtype)).exp_()
+            for_src = _plus(for_src, rows.spread(given[TOTAL]).mul_(exponentials))
 
         for extreme in [s for s in (MIN, MAX) if s in given]:
             arg, values = kept[ARG_OF[extreme]], given[extreme]
