@@ -52,11 +52,12 @@ def _batch_to_ptr_kernel(backend: Backend, batch: Tensor, batch_size: int | None
         mailbox = backend.mailbox() if waits else 0
         found = backend.kernels.survey_search(search, batch_size - 1, mailbox, backend.stream())
         is_regular = found is None or not Survey(*found).irregular
-        ptr = torch.searchsorted(batch, torch.arange(batch_size + 1, device=batch.device))
     if not is_regular:
         checks.check_ascending("batch", batch)
         checks.check_batch_values("batch", batch, batch_size)
-    return ptr
+    if batch.is_cpu:
+        return ptr
+    return torch.searchsorted(batch, torch.arange(batch_size + 1, device=batch.device))
 
 
 def _batch_to_ptr_fake(batch: Tensor, batch_size: int | None) -> Tensor:
