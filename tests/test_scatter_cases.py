@@ -58,6 +58,17 @@ def test_half_types_accumulate_in_float32(device):
     assert scatter(*ones(1000, torch.bfloat16)).item() == 1000
 
 
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("groups", [2, 20_000])
+def test_a_long_unsorted_group_keeps_its_digits(kernel_device, width, groups):
+    index = torch.randint(groups, (2_000_000,), device=kernel_device)
+    index[::2] = 1
+    src = torch.full((len(index), width), 0.1, device=kernel_device)
+    sums = 0.1 * index.bincount()[:, None].expand(-1, width)
+    torch.testing.assert_close(scatter(src, index, 0), sums, rtol=1e-4, atol=0)
+    torch.testing.assert_close(scatter_mean(src, index, 0), src[:groups], rtol=1e-4, atol=0)
+
+
 def test_many_segments(device):
     src = torch.ones(20_000, 64, device=device)
     assert segment_csr(src, torch.arange(20_001, device=device)).equal(src)

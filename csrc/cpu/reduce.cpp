@@ -7,7 +7,9 @@ namespace pyg_knn {
 namespace {
 
 // For an unsorted index and rows that fit one vector, where the sort would cost more than the
-// reduction. Each thread has a table of its own.
+// reduction. Each thread has a table of its own. A state is put aside once it has taken about a
+// piece of rows, or a long sum would round away what is added to it. A sample of the rows tells
+// when.
 template <class T, class Reducer, class V>
 bool reduce_rows(const Reduction& reduction) {
   using State = Tile<T, Reducer, V, 1>;
@@ -27,20 +29,33 @@ bool reduce_rows(const Reduction& reduction) {
     const Span span = share_of(groups.rows, part, parts);
     const Matrix<T> own_values = values;
     const auto [index, _, rows, count] = groups;
-    for (uint32_t row = span.begin; row < span.end; ++row) {
-      const uint64_t group = index[row];
-      prefetch_soon(index + row, kBytesAhead);
-      prefetch_soon(own_values.at(row, 0), kBytesAhead);
-      if constexpr (sizeof(State) > 16) {
-        const uint64_t coming = lesser<uint64_t>(index[lesser(row + 16, rows - 1)], count);
-        for (size_t line = 0; line < sizeof(State); line += kLine) {
-          prefetch_soon(own_states + coming, line);
+    std::vector<uint8_t> samples(count);
+    std::vector<std::pair<uint32_t, State>> pieces;
+    constexpr uint32_t kRun = 64;  // rows to a sample
+    for (uint32_t first = span.begin; first < span.end; first += kRun) {
+      const uint32_t end = lesser(first + kRun, span.end);
+      for (uint32_t row = first; row < end; ++row) {
+        const uint64_t group = index[row];
+        prefetch_soon(index + row, kBytesAhead);
+        prefetch_soon(own_values.at(row, 0), kBytesAhead);
+        if constexpr (sizeof(State) > 16) {
+          const uint64_t coming = lesser<uint64_t>(index[lesser(row + 16, rows - 1)], count);
+          for (size_t line = 0; line < sizeof(State); line += kLine) {
+            prefetch_soon(own_states + coming, line);
+          }
         }
+        if (group >= count) return void(is_right = false);
+        own_states[group].parts[0].add(own_values.template get<V>(row, 0), row);
+        if (own_members) own_members[group].merge({1, int32_t(row)});
       }
-      if (group >= count) return void(is_right = false);
-      own_states[group].parts[0].add(own_values.template get<V>(row, 0), row);
-      if (own_members) own_members[group].merge({1, int32_t(row)});
+      // Multiples of the golden ratio fall in step with no pattern of the index.
+      const uint32_t fraction = first / kRun * 0x9e3779b9;
+      const uint32_t sampled = index[first + (uint64_t{fraction} * (end - first) >> 32)];
+      if (++samples[sampled] % (kPiece / kRun) == 0) {
+        pieces.emplace_back(sampled, std::exchange(own_states[sampled], {}));
+      }
     }
+    for (const auto& [group, state] : pieces) own_states[group].merge(state);
   });
   int64_t* counts = reduction.output<kCount, T>();
   parallel_for(parts, parts, [&](int64_t part) {

@@ -10,6 +10,8 @@
 
 namespace pyg_knn {
 
+inline constexpr uint32_t kPiece = 1024;
+
 // Two vectors at a time, so that most groups take one turn and no branch is mispredicted.
 template <class T, class V = Vector<Wide<T>>>
 PYG_KNN_INLINE Wide<T> sum_of_column(const T* values, int32_t size, const T* array_end) {
@@ -75,7 +77,6 @@ class GroupReduction {
 
  private:
   using State = Tile<T, Reducer, V, Count>;
-  static constexpr uint32_t kPiece = 1024;
   static constexpr int kTasksOfThread = 8;
   static constexpr int kTileBytes = State::kColumns * sizeof(T);
   // With one column, a plain sum takes a vector of rows at a time.

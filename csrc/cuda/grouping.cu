@@ -1,7 +1,8 @@
 // Turns an index into a ptr, with no word to the host.
 //
 // One cooperative kernel writes the ptr as if the index were sorted, and notes whether it was. If
-// not, it goes on to sort it. Narrow sums skip the sort, which would cost more than their atomics.
+// not, it goes on to sort it. Narrow sums with no crowded group skip the sort, which would cost
+// more than their atomics. Those are in double precision, which keeps the digits of a long sum.
 #include "cuda/grid_sort.cuh"
 #include "cuda/grouping.cuh"
 #include "cuda/start.cuh"
@@ -15,7 +16,8 @@ constexpr int kWorkOfBlock = 4 * kThreads;
 constexpr int kRun = 20;  // keys that a thread loads at once
 static_assert(kRun * kWarp % (1 << kOwnerShift) == 0, "lane 0 must meet every owner's position");
 constexpr int kLongestGap = 32;  // of empty groups, that one thread fills
-constexpr int kMostAtomicColumns = 16;
+constexpr int kMostAtomicColumns = 12;
+constexpr int kMostAtomicRows = 1024;  // of the mean group
 
 constexpr uint32_t kDescent = 1, kGap = 2;
 
@@ -118,7 +120,7 @@ __device__ void sort_rows(const uint2* items, const Reduction& reduction,
   }
 }
 
-__device__ void add_atomically(const Reduction& reduction, float* sums, uint32_t* counts) {
+__device__ void add_atomically(const Reduction& reduction, double* sums, uint32_t* counts) {
   constexpr int kUnroll = 8;
   const Groups& groups = reduction.groups;
   const Rows& input = reduction.input;
@@ -145,10 +147,23 @@ __device__ void add_atomically(const Reduction& reduction, float* sums, uint32_t
     }
     for (int u = 0; u < kUnroll; ++u) {
       if (first + u * step >= groups.rows) break;
-      atomicAdd(&sums[keys[u] * width + column], values[u]);
+      atomicAdd(&sums[keys[u] * width + column], double{values[u]});
       if (counts_rows && column == 0) atomicAdd(&counts[keys[u]], 1);
     }
   }
+}
+
+// Whether a group has over about 1% of the rows, whose atomics would then queue for longer than the
+// sort takes. Every block looks at the same sample.
+__device__ bool has_crowded_group(const Groups& groups) {
+  constexpr int kBucketBits = 10, kCrowd = 7;
+  constexpr uint32_t kGolden = 0x9e3779b9;
+  if (groups.rows <= kWorkOfBlock) return false;
+  __shared__ uint32_t buckets[1 << kBucketBits];
+  const uint32_t group = groups.index[__umulhi(threadIdx.x * kGolden, groups.rows)];
+  for (int i = threadIdx.x; i < 1 << kBucketBits; i += kThreads) buckets[i] = 0;
+  __syncthreads();
+  return __syncthreads_or(atomicAdd(&buckets[group * kGolden >> (32 - kBucketBits)], 1) == kCrowd);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
@@ -159,13 +174,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   const auto* index = reinterpret_cast<const uint2*>(groups.index);
   const bool is_sorted = !(write_ptr({index, ~0u}, groups, grouping) & kDescent);
+  const bool is_atomic = !is_sorted && grouping.may_be_atomic && !has_crowded_group(groups);
   if (global_thread() == 0) {
-    *grouping.arrangement = is_sorted            ? Arrangement::kInPlace
-                            : grouping.is_atomic ? Arrangement::kSummed
-                                                 : Arrangement::kSorted;
+    *grouping.arrangement = is_sorted   ? Arrangement::kInPlace
+                            : is_atomic ? Arrangement::kSummed
+                                        : Arrangement::kSorted;
   }
   if (is_sorted) return;
-  if (grouping.is_atomic) return add_atomically(reduction, grouping.sums, grouping.counts());
+  if (is_atomic) return add_atomically(reduction, grouping.sums, grouping.counts());
   sort_rows(index, reduction, grouping);
   write_ptr({grouping.sorted, 0}, groups, grouping);
 }
@@ -203,14 +219,14 @@ int useful_blocks(const Groups& groups) {
 bool suits_atomics(const Reduction& r) {
   return r.any_order && !r.groups.ptr && r.type == Type::kFloat && r.outer == 1 &&
          r.wants_only(Sum<float>::kGives) && r.width <= kMostAtomicColumns &&
-         r.groups.count * r.width <= INT32_MAX;
+         r.groups.count * r.width <= INT32_MAX && r.groups.rows / r.groups.count <= kMostAtomicRows;
 }
 
 }  // namespace
 
 Grouping::Grouping(const Reduction& reduction, uint32_t counter_count, Arena& arena)
     : counter_count(counter_count),
-      is_atomic(suits_atomics(reduction)),
+      may_be_atomic(suits_atomics(reduction)),
       sorts_sources(reduction.input.source && !reduction.input.weights &&
                     !(reduction.wanted & kArgs)) {
   const Groups& groups = reduction.groups;
@@ -218,10 +234,10 @@ Grouping::Grouping(const Reduction& reduction, uint32_t counter_count, Arena& ar
   ptr = arena.take<uint32_t>(groups.count + size_t{1});
   owners = arena.take<uint32_t>((groups.rows >> kOwnerShift) + 1);
   counters = arena.take<uint32_t>(counter_count);
-  sorted = arena.take<uint2>(groups.ptr || is_atomic ? 0 : groups.rows);
-  spare = arena.take<uint2>(groups.ptr || is_atomic ? 0 : groups.rows);
+  sorted = arena.take<uint2>(groups.ptr ? 0 : groups.rows);
+  spare = arena.take<uint2>(groups.ptr ? 0 : groups.rows);
   tallies = arena.take<uint32_t>(groups.ptr ? 0 : (useful_blocks(groups) + 1) * kThreads);
-  sums = arena.take<float>(is_atomic ? groups.count * reduction.width : 0);
+  sums = arena.take<double>(may_be_atomic ? groups.count * reduction.width : 0);
 }
 
 void arrange(const Reduction& reduction, const Grouping& grouping, Stream stream) {

@@ -25,8 +25,8 @@ struct Grouping {
   // For an index.
   uint2 *sorted, *spare;
   uint32_t* tallies;
-  float* sums;  // in place of the sort, if `is_atomic`
-  bool is_atomic;
+  double* sums;  // in place of the sort
+  bool may_be_atomic;
   bool sorts_sources;  // in place of the rows, where nothing else is needed of a row
 
   Grouping(const Reduction& reduction, uint32_t counter_count, Arena& arena);

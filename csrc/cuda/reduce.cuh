@@ -53,8 +53,8 @@ class BlockReduction {
       if (arrangement_ == Arrangement::kSummed) {
         if (outer > 0 || lane > 0) return;
         State state;
-        const float* sums = grouping_.sums + group * reduction_.width + column_;
-        state.add([&](int c) { return sums[c]; }, 0);
+        const double* sums = grouping_.sums + group * reduction_.width + column_;
+        state.add([&](int c) { return float(sums[c]); }, 0);
         return write(state, 0, group, {0, grouping_.counts()[group]});
       }
     }
