@@ -24,7 +24,7 @@ def line(result: Result) -> str:
     return (
         f"{result.ratio:6.2f}x {result.key:15} {result.ms:8.4g} ms, "
         f"{result.peer} {result.peer_ms:.4g}: {result.workload}"
-    )
+    ) + ("" if result.is_right else " WRONG")
 
 
 def is_behind(result: Result) -> bool:
@@ -83,6 +83,8 @@ def main() -> None:
     for family in families:
         print(summary(family, [r for r in results if r.key.startswith(f"{family}/")]))
     print(summary("All", results))
+    if wrong := [result.key for result in results if not result.is_right]:
+        raise SystemExit(f"pyg_knn's answer is wrong on {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ class Result(NamedTuple):
     ms: float
     peer: str  # or "floor"
     peer_ms: float
+    is_right: bool
 
     @property
     def ratio(self) -> float:
@@ -71,8 +72,7 @@ def measure(
     skipped: Sequence[str],
 ) -> Result:
     result = trial.run()
-    if not trial.is_right(result):
-        raise AssertionError(f"{key} is wrong: {workload}")
+    is_right = trial.is_right(result)
     is_data = isinstance(result, Data)
     parts = tree_leaves([result.to_dict() if is_data else result, *trial.inputs])
     moved = sum(part.nbytes for part in parts if isinstance(part, Tensor))
@@ -95,7 +95,7 @@ def measure(
     if not times:
         half = torch.ones(moved // 2, dtype=torch.uint8, device=device)
         times["floor"] = median_ms(half.clone, device, seconds)
-    return Result(key, workload, ms, *min(times.items(), key=lambda item: item[1]))
+    return Result(key, workload, ms, *min(times.items(), key=lambda item: item[1]), is_right)
 
 
 def _as_transform(data: Any, run: Run) -> None:
