@@ -76,6 +76,7 @@ template <class T>
 __global__ void __launch_bounds__(kPackThreads, sizeof(T) == 4 ? 4 : 1)
     pack_kernel(const __grid_constant__ Search search, const __grid_constant__ Screen screen,
                 uint32_t query_rows, bool at_once) {
+  let_next_kernel_start();
   if (global_thread() == 0) *screen.unserved = 0;
   const TileProduct& product = screen.product;
   const int64_t first = global_thread() / kWarp * kWarpRows;

@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(kWarp)
     rescan_kernel(const __grid_constant__ Search search, const __grid_constant__ Screen screen) {
   __shared__ typename Space<T, 0>::Shared space_memory;
   __shared__ Key<T> list_memory[WarpList<T, PerLane>::kSharedKeys];
+  take_turn();
   const uint32_t tasks = *screen.unserved * screen.slices;
   for (uint32_t task = blockIdx.x; task < tasks; task += gridDim.x) {
     const uint32_t query = screen.unserved[1 + task / screen.slices], slice = task % screen.slices;
@@ -125,6 +126,7 @@ __global__ void __launch_bounds__(kWarp, least_rank_warps(PerLane < 8 && sizeof(
   __shared__ typename Shortlist<T>::Shared space_memory;
   __shared__ Key<T> list_memory[WarpList<T, PerLane>::kSharedKeys];
 
+  wait_for_kernel_before();
   const uint32_t query = blockIdx.x, position = screen.round.begin + query;
   const bool is_served = screen.counts[query] <= screen.capacity;
   const uint32_t count = is_served ? screen.counts[query] : screen.slices * screen.witnesses;
@@ -158,12 +160,13 @@ void rank(const Search& search, const Screen& screen, const Output& output, Stre
     constexpr int kResidentWarps = 16;
     Search without_ids = search;
     without_ids.x.ids = nullptr;
-    launch(screen.witnesses <= 64 ? rescan_kernel<T, 2> : rescan_kernel<T, 8>,
-           kResidentWarps * current_device().multiprocessors, kWarp, stream, without_ids, screen);
+    launch_as(Start::kEarly, screen.witnesses <= 64 ? rescan_kernel<T, 2> : rescan_kernel<T, 8>,
+              kResidentWarps * current_device().multiprocessors, kWarp, stream, without_ids,
+              screen);
     const auto kernel = search.k <= 32   ? rank_kernel<T, 1>
                         : search.k <= 64 ? rank_kernel<T, 2>
                                          : rank_kernel<T, 8>;
-    launch(kernel, screen.round.size(), kWarp, stream, search, screen, output);
+    launch_as(Start::kEarly, kernel, screen.round.size(), kWarp, stream, search, screen, output);
   });
 }
 

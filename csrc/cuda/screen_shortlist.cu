@@ -66,6 +66,7 @@ class Block {
 
 __global__ void __launch_bounds__(kProductThreads, 1)
     sample_kernel(const __grid_constant__ Screen screen) {
+  take_turn();
   const Block<true> block(screen);
   float best[2][16];
 #pragma unroll
@@ -95,6 +96,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 template <int Groups, int Lanes>
 __global__ void __launch_bounds__(kLimitThreads)
     limit_kernel(const __grid_constant__ Screen screen) {
+  take_turn();
   const uint32_t query = global_thread() / Lanes;
   const Probe probe = screen.probes[query];
   const float* groups = reinterpret_cast<const float*>(screen.list(query));
@@ -138,6 +140,7 @@ __device__ __forceinline__ float pick(Scores& scores, int which, int n) {
 
 __global__ void __launch_bounds__(kProductThreads, 1)
     sift_kernel(const __grid_constant__ Screen screen) {
+  take_turn();
   const Block<false> block(screen);
   float least[2] = {screen.least_scores[block.query(0)], screen.least_scores[block.query(1)]};
   block.each_tile([&](uint32_t first_point, Scores& scores) {
@@ -189,9 +192,11 @@ size_t product_shared_bytes() {
 void shortlist(const Screen& screen, Stream stream) {
   const int64_t blocks = ceil_div(screen.round.size(), kBlockQueries);
   const size_t bytes = product_shared_bytes();
-  launch_with_memory(sample_kernel, blocks * screen.parts, kProductThreads, bytes, stream, screen);
+  launch_with_memory_as(Start::kEarly, sample_kernel, blocks * screen.parts, kProductThreads, bytes,
+                        stream, screen);
   const auto find_limits = [&](auto kernel, int lanes) {
-    launch(kernel, blocks * kBlockQueries * lanes / kLimitThreads, kLimitThreads, stream, screen);
+    launch_as(Start::kEarly, kernel, blocks * kBlockQueries * lanes / kLimitThreads, kLimitThreads,
+              stream, screen);
   };
   if (screen.parts == 1) {
     find_limits(limit_kernel<16, 4>, 4);
@@ -200,7 +205,8 @@ void shortlist(const Screen& screen, Stream stream) {
   } else {
     find_limits(screen.witnesses <= 80 ? limit_kernel<8, kWarp> : limit_kernel<32, kWarp>, kWarp);
   }
-  launch_with_memory(sift_kernel, blocks * screen.parts, kProductThreads, bytes, stream, screen);
+  launch_with_memory_as(Start::kEarly, sift_kernel, blocks * screen.parts, kProductThreads, bytes,
+                        stream, screen);
 }
 
 }  // namespace pyg_knn

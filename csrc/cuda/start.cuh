@@ -20,10 +20,11 @@ enum class Start {
 };
 
 template <class... Parameters, class... Arguments>
-void launch_as(Start start, void (*kernel)(Parameters...), int64_t blocks, dim3 threads,
-               Stream stream, const Arguments&... arguments) {
+void launch_with_memory_as(Start start, void (*kernel)(Parameters...), int64_t blocks, dim3 threads,
+                           size_t shared_bytes, Stream stream, const Arguments&... arguments) {
   cudaLaunchAttribute attribute{};
-  cudaLaunchConfig_t config{dim3(blocks), threads, 0, cudaStream_t(stream), &attribute, 1};
+  cudaLaunchConfig_t config{dim3(blocks),         threads,    shared_bytes,
+                            cudaStream_t(stream), &attribute, 1};
   if (start == Start::kTogether) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
@@ -36,6 +37,12 @@ void launch_as(Start start, void (*kernel)(Parameters...), int64_t blocks, dim3 
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+template <class... Parameters, class... Arguments>
+void launch_as(Start start, void (*kernel)(Parameters...), int64_t blocks, dim3 threads,
+               Stream stream, const Arguments&... arguments) {
+  launch_with_memory_as(start, kernel, blocks, threads, 0, stream, arguments...);
+}
+
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
@@ -46,6 +53,12 @@ __device__ inline void wait_for_kernel_before() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
+}
+
+// In a chain of short kernels, each is then ready to run as the one before ends.
+__device__ inline void take_turn() {
+  wait_for_kernel_before();
+  let_next_kernel_start();
 }
 
 }  // namespace pyg_knn
