@@ -128,10 +128,18 @@ __device__ __forceinline__ uint32_t hilbert_fraction(uint32_t (&cell)[D], int di
   return fraction;
 }
 
+// A whole array, or one side of an array of pairs.
+struct Column {
+  uint32_t* first;
+  uint32_t step;
+
+  __device__ __forceinline__ uint32_t& operator[](uint32_t i) const { return first[i * step]; }
+};
+
 // Each position gets 2^spare_bits keys. Non-finite points go to the end of their example.
 template <class T, int D>
 __global__ void curve_keys_kernel(Cloud cloud, int dim, const Frame<T, D>* frames, int spare_bits,
-                                  uint32_t* keys, uint32_t* positions) {
+                                  Column keys, Column positions) {
   const int64_t position = global_thread();
   if (position >= cloud.size) return;
   const auto point = Point<T, D>::load(cloud, position, dim);

@@ -13,7 +13,7 @@ inline constexpr int kSplitThreads = 256;
 
 template <class T, int D>
 __global__ void __launch_bounds__(kSplitThreads)
-    split_runs_kernel(Cloud cloud, int dim, const uint32_t* curve_order, T* points, uint32_t* ids,
+    split_runs_kernel(Cloud cloud, int dim, Column curve_order, T* points, uint32_t* ids,
                       Box<T, D>* leaves, Box<T, D>* runs) {
   constexpr int kItems = kRun / kSplitThreads, kRunBits = 2 * kFanBits;
   constexpr int kPair = 2 * kWarp;  // the smallest part that is halved
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kSplitThreads)
   __shared__ Box<T, D> leaf_boxes[kWarp];
 
   const uint32_t start = blockIdx.x * kRun, count = lesser<uint32_t>(kRun, cloud.size - start);
-  curve_order += start;
+  curve_order.first = &curve_order[start];
 
   // Offsets from a point of the run keep survey coordinates apart in single precision.
   auto origin = Point<T, D>::load(cloud, curve_order[count / 2], dim);

@@ -1,33 +1,18 @@
 // Builds the tree of cuda/tree.cuh: keys along the curve, a radix sort, local splits, boxes.
 // Separate queries take the same order, so that the 32 of a warp are close together.
-#include <cub/device/device_radix_sort.cuh>
-
+#include "cuda/curve_sort.cuh"
 #include "cuda/split.cuh"
 
 namespace pyg_knn {
 namespace {
 
-// A radix pass takes 8 bits. Three passes do if they leave this many keys to a position.
-constexpr int kLeastSpareBits = 7;
-
-int key_bits(uint32_t size) { return bit_width(size) + kLeastSpareBits <= 24 ? 24 : 32; }
-
 template <class T, int D>
 class Builder {
  public:
-  Builder(const Search& search, Arena& arena) : dim_(search.dim) {
+  Builder(const Search& search, Arena& arena)
+      : dim_(search.dim), sorter_(search.x.size, search.same ? 0 : search.y.size, arena) {
     const uint32_t most = greater(search.x.size, search.y.size);
     frames_ = arena.take<Frame<T, D>>(ceil_div(most, kRun));
-    for (auto& buffer : sort_buffers_) buffer = arena.take<uint32_t>(most);
-    for (uint32_t size : {search.x.size, search.same ? 0 : search.y.size}) {
-      cub::DoubleBuffer<uint32_t> none;
-      size_t bytes = 0;
-      if (size > 0) {
-        check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, none, none, size, 0, key_bits(size)));
-      }
-      sort_bytes_ = greater(sort_bytes_, bytes);
-    }
-    sort_scratch_ = arena.take<char>(sort_bytes_);
     x_ = take_copy(search.x.size, arena);
     y_ = take_copy(search.same ? 0 : search.y.size, arena);
 
@@ -68,15 +53,12 @@ class Builder {
     if (cloud.size == 0) return cloud;
     constexpr int kThreads = 256;
     const int64_t run_count = ceil_div(cloud.size, kRun);
-    const int bits = key_bits(cloud.size);
-    cub::DoubleBuffer<uint32_t> keys(sort_buffers_[0], sort_buffers_[1]);
-    cub::DoubleBuffer<uint32_t> order(sort_buffers_[2], sort_buffers_[3]);
     launch(frames_kernel<T, D>, run_count, D * kKnots, stream, cloud, dim_, frames_);
     launch(curve_keys_kernel<T, D>, ceil_div(cloud.size, kThreads), kThreads, stream, cloud, dim_,
-           frames_, bits - bit_width(cloud.size), keys.Current(), order.Current());
-    check(cub::DeviceRadixSort::SortPairs(sort_scratch_, sort_bytes_, keys, order, cloud.size, 0,
-                                          bits, static_cast<cudaStream_t>(stream)));
-    launch(split_runs_kernel<T, D>, run_count, kSplitThreads, stream, cloud, dim_, order.Current(),
+           frames_, key_bits(cloud.size) - bit_width(cloud.size), sorter_.keys(cloud.size),
+           sorter_.positions(cloud.size));
+    const Column order = sorter_.sort(cloud.size, stream);
+    launch(split_runs_kernel<T, D>, run_count, kSplitThreads, stream, cloud, dim_, order,
            copy.points, copy.ids, leaves, runs);
     cloud.points = copy.points;
     cloud.ids = copy.ids;
@@ -84,10 +66,8 @@ class Builder {
   }
 
   int dim_;
+  Sorter sorter_;
   Frame<T, D>* frames_;
-  uint32_t* sort_buffers_[4];
-  void* sort_scratch_;
-  size_t sort_bytes_ = 0;
   Copy x_, y_;
   uint32_t nodes_[kMaxLevels];
   Tree tree_;
