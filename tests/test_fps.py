@@ -59,6 +59,22 @@ def test_large_clouds(device, shape, sizes):
     assert picks.cpu().equal(serial_fps_batch(x, batch, 0.03))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", CLOUDS)
+@pytest.mark.parametrize(
+    ("sizes", "dim", "ratio"),
+    [([70_000], 3, 0.5), ([35_000, 5, 33_000], 2, 1), ([5000, 3, 9] * 20, 3, 0.2), ([6000], 12, 1)],
+)
+def test_many_rounds_agree_with_the_cpu(shape, sizes, dim, ratio):
+    x, batch = CLOUDS[shape](sum(sizes), dim), batch_of(sizes)
+    for random_start in (False, True):
+        on_host, on_gpu = (
+            fps(points, batch, ratio, random_start, generator=torch.Generator().manual_seed(1))
+            for points in (x, x.cuda())
+        )
+        assert on_gpu.cpu().equal(on_host)
+
+
 @pytest.fixture
 def line(path_device):
     return lambda *values: torch.tensor(values, device=path_device).float().view(-1, 1)

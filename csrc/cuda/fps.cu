@@ -11,7 +11,7 @@ template <class T>
 __global__ void transpose_kernel(Cloud cloud, int dim, T* columns) {
   const int64_t i = global_thread();
   if (i < int64_t{cloud.size} * dim) {
-    columns[i] = poison_infinity(cloud.row<T>(i % cloud.size, dim)[i / cloud.size]);
+    columns[i] = cloud.row<T>(i % cloud.size, dim)[i / cloud.size];
   }
 }
 
@@ -22,15 +22,22 @@ class Sampler {
       : sampling_(sampling) {
     const Cloud& cloud = sampling.cloud;
     rounds_.given = {cloud, sampling.dim};
-    rounds_.window = tree.value_or(false) ? kWarp : kHeld<T, D> * kMostPickThreads<T, D>;
+    rounds_.window = tree.value_or(false) ? kWarp : kMostWhole;
     if (D == 0) columns_ = arena.take<T>(size_t{cloud.size} * sampling.dim);
     if (largest <= rounds_.window) return;
     if (D > 0) tree_scratch_ = arena.take<char>(tree_scratch_bytes(search()));
-    rounds_.slot_count = ceil_div(cloud.size, rounds_.window);
+    rounds_.window_count = ceil_div(cloud.size, rounds_.window);
+    const size_t leaves = ceil_div(cloud.size, kWarp);
+    const size_t shares = greater<size_t>(size_t{rounds_.window_count} * kOwnShares, kSpareShares);
+    rounds_.places = arena.take<uint32_t>(cloud.size);
     rounds_.keys = arena.take<Key<T>>(cloud.size);
-    rounds_.leaf_keys = arena.take<Key<T>>(ceil_div(cloud.size, kWarp));
-    rounds_.nominees = arena.take<Key<T>>(size_t{rounds_.slot_count} * kShares<D> * kWarp);
-    rounds_.slots = arena.take<Slot>(rounds_.slot_count);
+    rounds_.leaf_keys = arena.take<Key<T>>(leaves);
+    rounds_.log = arena.take<Key<T>>(cloud.size);
+    rounds_.ranges = arena.take<Range<T>>(leaves);
+    rounds_.nominees = arena.take<Nominee<T, D>>(shares * kWarp);
+    rounds_.elected = arena.take<Nominee<T, D>>(shares * kWarp);
+    rounds_.seats = arena.take<Seat<T>>(rounds_.window_count);
+    rounds_.owners = arena.take<uint32_t>(rounds_.window_count);
   }
 
   void run(const Picks& picks, int* mailbox, Stream stream) {
@@ -38,47 +45,80 @@ class Sampler {
     if constexpr (D == 0) {
       launch(transpose_kernel<T>, ceil_div(int64_t{cloud.size} * sampling_.dim, kThreads), kThreads,
              stream, cloud, sampling_.dim, columns_);
-      rounds_.given.cloud.points = columns_;
+      rounds_.given.columns = columns_;
     }
-    const uint32_t most = lesser(picks.largest, rounds_.window);
-    launch(pick_whole_kernel<T, D>, picks.examples, round_up(ceil_div(most, kHeld<T, D>), kWarp),
-           stream, sampling_, rounds_.given, picks, most);
-    if (picks.largest > most) run_rounds(picks, mailbox, stream);
+    const auto pick_whole = [&](auto kernel, uint32_t most) {
+      launch(kernel, picks.examples, round_up(ceil_div(most, kHeld<T, D>), kWarp), stream,
+             sampling_, rounds_.given, picks, most);
+    };
+    if constexpr (D == 3 && sizeof(T) == 4) {
+      // The largest block is slower at each pick, but rounds cost more still, unless the picks are
+      // many and the examples few.
+      constexpr int kFullBlock = 1024, kFewPicks = 1024, kManyExamples = 48;
+      if (picks.largest > kMostWhole && picks.largest <= kFullBlock * kHeld<T, D> &&
+          rounds_.window == kMostWhole &&
+          (picks.widest <= kFewPicks || cloud.size >= kManyExamples * picks.largest)) {
+        return pick_whole(pick_whole_kernel<T, D, kFullBlock>, picks.largest);
+      }
+    }
+    pick_whole(pick_whole_kernel<T, D, kMostPickThreads<T, D>>,
+               lesser(picks.largest, rounds_.window));
+    if (picks.largest > rounds_.window) run_rounds(picks, mailbox, stream);
   }
 
  private:
+  static constexpr uint32_t kMostWhole = kHeld<T, D> * kMostPickThreads<T, D>;
+  // A seat may always have the first, and all seats together the second.
+  static constexpr uint32_t kOwnShares = D > 0 ? 32 : 8, kSpareShares = D > 0 ? 512 : 32;
+
+  // More shares take fewer rounds, but an election grows with their square.
+  static uint32_t shares_for(uint32_t seats, uint32_t largest) {
+    const uint32_t points_of_share = seats * kOwnShares <= kSpareShares ? 256 : 1024;
+    const uint32_t most =
+        lesser(greater(kSpareShares / seats, +kOwnShares), largest / points_of_share);
+    uint32_t shares = kLeastShares;
+    while (2 * shares <= lesser<uint32_t>(most, kMostShares)) shares *= 2;
+    return shares;
+  }
+
   Search search() const {
     return {sampling_.cloud, sampling_.cloud, sampling_.dim, sampling_.is_double, false, true};
   }
 
   void run_rounds(const Picks& picks, int* unfinished, Stream stream) {
-    // The host cannot know how many rounds it takes, so it asks after each burst of them.
-    constexpr int kBurst = 12;
     rounds_.ordered = rounds_.given;
     if constexpr (D > 0) {
       Search ordered = search();
       rounds_.leaves = build_tree(ordered, tree_scratch_, stream).boxes;
       rounds_.ordered.cloud = ordered.x;
     }
-    const int64_t slots = rounds_.slot_count;
-    launch(open_slots_kernel<T>, ceil_div(slots, kThreads), kThreads, stream, sampling_, picks,
-           rounds_);
-    int64_t burst = kBurst + picks.widest / (kShares<D> * kWarp);
+    rounds_.seat_count = lesser(picks.examples, rounds_.window_count);
+    rounds_.shares = shares_for(rounds_.seat_count, picks.largest);
+    launch(open_seats_kernel<T, D>, ceil_div(rounds_.window_count, kThreads), kThreads, stream,
+           sampling_, picks, rounds_);
+    const auto start = [&](Start how, auto kernel, int64_t threads, auto... rest) {
+      launch_as(how, kernel, ceil_div(threads, kRoundThreads), kRoundThreads, stream, rounds_,
+                rest...);
+    };
+    const int64_t points = sampling_.cloud.size;
+    const int64_t nominees = int64_t{rounds_.seat_count} * rounds_.nominees_of_seat();
+    // The host cannot know how many rounds it takes, so it asks after each burst of them.
+    constexpr int kBurst = 8;
+    int64_t burst = 3 * bit_width(picks.widest) + picks.widest / rounds_.nominees_of_seat();
     for (bool first = true; first || *unfinished; burst = kBurst) {
       for (*unfinished = 0; burst > 0; --burst, first = false) {
-        launch(update_kernel<T, D>, ceil_div(sampling_.cloud.size, kThreads), kThreads, stream,
-               rounds_, first);
-        launch(nominate_kernel<T, D>, slots * kShares<D> / kSharesPerBlock, kSharesPerBlock * kWarp,
-               stream, rounds_);
-        launch(pick_nominees_kernel<T, D>, slots, kNomineeThreads<T, D>, stream, rounds_,
-               burst == 1 ? on_device(unfinished) : nullptr);
+        start(Start::kEarly, update_kernel<T, D>, points, first);
+        start(Start::kEarly, nominate_kernel<T, D>, nominees);
+        start(Start::kEarly, elect_kernel<T, D>, nominees * kWarp,
+              burst == 1 ? on_device(unfinished) : nullptr);
       }
       wait_for(stream);
     }
+    start(Start::kPlain, order_kernel<T, D>, points);
   }
 
   const Sampling& sampling_;
-  Rounds<T> rounds_{};
+  Rounds<T, D> rounds_{};
   T* columns_;
   void* tree_scratch_;
 };

@@ -1,5 +1,5 @@
-// The serial heart of farthest point sampling: one block holds some points in registers, and makes
-// pick after pick among them with one barrier each.
+// Farthest point sampling of a small example: one block holds it in registers, and makes pick after
+// pick with one barrier each.
 #pragma once
 
 #include "cuda/tree.cuh"
@@ -17,11 +17,12 @@ __device__ __forceinline__ T reversed(T sum) {
   return bit_cast<T>(bit_cast<Bits<T>>(kInfinity<T>) - bit_cast<Bits<T>>(sum));
 }
 
-// The cloud, as sampling reads it. Wide points are stored a coordinate at a time, so that
-// neighbouring threads read neighbouring values.
+// The cloud, as sampling reads it. Wide points also have a copy that is stored a coordinate at a
+// time, so that neighbouring threads read neighbouring values.
 struct Sites {
   Cloud cloud;
   int dim;
+  const void* columns;
 };
 
 template <class T, int D>
@@ -32,31 +33,73 @@ struct Site {
     return {Point<T, D>::load(sites.cloud, position, sites.dim)};
   }
 
-  // NaN if either is not finite.
+  // Not finite if either is not.
   __device__ __forceinline__ T sum_with(const Sites&, const Site& other) const {
     T sum = 0;
 #pragma unroll
     for (int c = 0; c < D; ++c) sum = add_term(sum, point.at[c] - other.point.at[c]);
     return sum;
   }
+
+  // sums[n] is that of `own(n)` with `shared(n)`, which all lanes have alike.
+  template <int N, class Own, class Shared>
+  static __device__ __forceinline__ void sum_pairs(const Sites& sites, Own own, Shared shared,
+                                                   T (&sums)[N]) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) sums[n] = own(n).sum_with(sites, shared(n));
+  }
 };
 
 template <class T>
 struct Site<T, 0> {
-  const T* first;
+  uint32_t position;
 
-  static __device__ __forceinline__ Site load(const Sites& sites, uint32_t position) {
-    return {static_cast<const T*>(sites.cloud.points) + position};
+  static __device__ __forceinline__ Site load(const Sites&, uint32_t position) {
+    return {position};
   }
 
   __device__ __forceinline__ T sum_with(const Sites& sites, const Site& other) const {
-    T sum = 0;
-#pragma unroll 8
-    for (int64_t c = 0; c < sites.dim; ++c) {
-      sum = add_term(
-          sum, __ldg(first + c * sites.cloud.size) - __ldg(other.first + c * sites.cloud.size));
+    const T *own = row(sites), *theirs = other.row(sites);
+    T sums[1];
+    add_up<8>(sites.dim, [&](int, int c) { return own[c] - theirs[c]; }, sums);
+    return sums[0];
+  }
+
+  template <int N, class Own, class Shared>
+  static __device__ __forceinline__ void sum_pairs(const Sites& sites, Own own, Shared shared,
+                                                   T (&sums)[N]) {
+    const T *columns = static_cast<const T*>(sites.columns), *rows[N];
+#pragma unroll
+    for (int n = 0; n < N; ++n) rows[n] = shared(n).row(sites);
+    const auto difference = [&](int n, int c) {
+      return (columns + size_t{sites.cloud.size} * c)[own(n).position] - rows[n][c];
+    };
+    add_up<4>(sites.dim, difference, sums);
+  }
+
+  // Takes `Step` coordinates of all pairs at a time, so that their loads overlap.
+  template <int Step, int N, class Difference>
+  static __device__ __forceinline__ void add_up(int dim, Difference difference, T (&sums)[N]) {
+#pragma unroll
+    for (T& sum : sums) sum = 0;
+    int c = 0;
+#pragma unroll 1
+    for (; c + Step <= dim; c += Step) {
+      T differences[Step * N];
+#pragma unroll
+      for (int i = 0; i < Step * N; ++i) differences[i] = difference(i % N, c + i / N);
+#pragma unroll
+      for (int i = 0; i < Step * N; ++i) sums[i % N] = add_term(sums[i % N], differences[i]);
     }
-    return sum;
+#pragma unroll 1
+    for (; c < dim; ++c) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) sums[n] = add_term(sums[n], difference(n, c));
+    }
+  }
+
+  __device__ __forceinline__ const T* row(const Sites& sites) const {
+    return sites.cloud.row<T>(position, sites.dim);
   }
 };
 
@@ -110,28 +153,30 @@ struct Contenders {
   Site<T, D> sites[kCount];
   Claim<T> claims[kCount];
 
-  // Makes up to `wanted` picks, from `start` unless that is kNoIndex, for as long as the winner's
-  // key is not past `limit`. Returns how many.
-  __device__ __forceinline__ uint32_t pick(const Sites& cloud, uint32_t start, Key<T> limit,
-                                           uint32_t wanted, int64_t* picks) {
+  // Makes `wanted` picks, from `start` unless that is kNoIndex.
+  __device__ __forceinline__ void pick(const Sites& cloud, uint32_t start, uint32_t wanted,
+                                       int64_t* picks) {
     // Up to this many warps, each thread reads all their keys sooner than a warp reduces them.
     constexpr int kFew = 4;
-    return blockDim.x <= kFew * kWarp ? run<kFew>(cloud, start, limit, wanted, picks)
-                                      : run<kWarp>(cloud, start, limit, wanted, picks);
+    return blockDim.x <= kFew * kWarp ? run<kFew>(cloud, start, wanted, picks)
+                                      : run<kWarp>(cloud, start, wanted, picks);
   }
 
  private:
   template <int MostWarps>
-  __device__ __forceinline__ uint32_t run(const Sites& cloud, uint32_t start, Key<T> limit,
-                                          uint32_t wanted, int64_t* picks) {
+  __device__ __forceinline__ void run(const Sites& cloud, uint32_t start, uint32_t wanted,
+                                      int64_t* picks) {
     // Two sides, so that the next pick's entries need not wait for all to have read these.
     __shared__ alignas(16) Key<T> of_warps[2][MostWarps];
     if (threadIdx.x < MostWarps) of_warps[0][threadIdx.x] = of_warps[1][threadIdx.x] = no_key<T>();
     __syncthreads();
     uint32_t done = 0;
     const auto apply = [&](uint32_t tag, const Site<T, D> site) {
+      T sums[kCount];
+      Site<T, D>::sum_pairs(
+          cloud, [&](int n) { return sites[n]; }, [&](int) { return site; }, sums);
 #pragma unroll
-      for (int n = 0; n < kCount; ++n) claims[n].yield_to(tag, sites[n].sum_with(cloud, site));
+      for (int n = 0; n < kCount; ++n) claims[n].yield_to(tag, sums[n]);
       if (threadIdx.x == 0) picks[done] = tag & ~kNonFinite;
       ++done;
     };
@@ -148,11 +193,9 @@ struct Contenders {
         winner = fold<MostWarps>([&](int i) { return keys[i]; },
                                  [](Key<T> a, Key<T> b) { return lesser(a, b); });
       }
-      if (limit < winner) break;
       // The block has loaded this point before, so it is in the nearest cache.
       apply(winner.index(), Site<T, D>::load(cloud, winner.index() & ~kNonFinite));
     }
-    return done;
   }
 
   // The tag is not needed until the warp has compared the sums.
@@ -166,8 +209,8 @@ struct Contenders {
 };
 
 // A block for each example of up to `most` points, which it holds whole.
-template <class T, int D>
-__global__ void __launch_bounds__(kMostPickThreads<T, D>)
+template <class T, int D, int MostThreads>
+__global__ void __launch_bounds__(MostThreads, 1)
     pick_whole_kernel(const __grid_constant__ Sampling sampling,
                       const __grid_constant__ Sites sites, const __grid_constant__ Picks picks,
                       uint32_t most) {
@@ -183,7 +226,7 @@ __global__ void __launch_bounds__(kMostPickThreads<T, D>)
     contenders.claims[n] = place < span.end ? Claim<T>::before_any_pick(sites, site, place)
                                             : Claim<T>::of(no_key<T>());
   }
-  contenders.pick(sites, sampling.start<T>(example, span), no_key<T>(), quota, picks.of(example));
+  contenders.pick(sites, sampling.start<T>(example, span), quota, picks.of(example));
 }
 
 }  // namespace pyg_knn
