@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kSumThreads)
   sum = Add{}(sum, all_earlier);
   if (row == 0) row_ptr[0] = 0;
   if (row < rows) row_ptr[row + 1] = sum.edges;
-  if (row == rows - 1 && mailbox) *mailbox = sum;
+  if (row == rows - 1 && mailbox) post(mailbox, sum);
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ void sum_offsets(const uint32_t* lengths, uint32_t rows, int64_t* offsets, void*
                  Tally* mailbox, Stream stream) {
   if (rows <= kMostShortSum) {
     launch(short_sum_kernel, ceil_div(rows, kSumThreads), kSumThreads, stream, lengths, rows,
-           offsets, mailbox ? on_device(mailbox) : nullptr);
+           offsets, mailbox);
     return;
   }
   size_t bytes = offsets_scratch_bytes(rows);

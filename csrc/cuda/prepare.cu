@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cuda/device.h"
+#include "cuda/mailbox.cuh"
 #include "cuda/offsets.cuh"
 #include "cuda/warp.cuh"
 
@@ -35,11 +36,9 @@ __global__ void __launch_bounds__(kSurveyThreads<Subject>)
   const Survey survey = Reduce(shared).Sum(subject.template survey_share<T>(last_example, stride));
   if (threadIdx.x > 0) return;
   if (mailbox) {
-    mailbox[blockIdx.x] = survey;
+    post(mailbox + blockIdx.x, survey);
   } else {
-    assert(!survey.irregular &&
-           "pyg_knn: a ptr must rise from 0 to the number of points, and the "
-           "batch of batch_to_ptr must be sorted and within batch_size");
+    assert(!survey.irregular && "pyg_knn: a ptr must rise from 0 to the number of points");
     assert(Fault(survey.fault >> 32) != Fault::kOutOfRange &&
            "pyg_knn: the squares of these coordinates overflow or vanish: rescale the points");
     assert(!survey.fault && "pyg_knn: 'r' must not be negative or NaN");
@@ -147,13 +146,12 @@ std::optional<Survey> survey(const Subject& subject, int64_t last_example, void*
   }
   const int blocks =
       lesser<int64_t>(work_in(surveyed) / kSurveyThreads<Subject> + 1, kMailboxSlots);
-  with_scalar(subject.is_double, [&](auto scalar) {
-    launch(survey_kernel<decltype(scalar), Subject>, blocks, kSurveyThreads<Subject>, stream,
-           surveyed, last_example, mailbox ? on_device(static_cast<Survey*>(mailbox)) : nullptr);
-  });
-  if (!mailbox) return std::nullopt;
-  wait_for(stream);
-  const auto* parts = static_cast<const Survey*>(mailbox);
+  const auto send = [&](Survey* slots) {
+    launch(subject.is_double ? survey_kernel<double, Subject> : survey_kernel<float, Subject>,
+           blocks, kSurveyThreads<Subject>, stream, surveyed, last_example, slots);
+  };
+  if (!mailbox) return send(nullptr), std::nullopt;
+  const Survey* parts = receive<Survey>(mailbox, blocks, stream, send);
   return std::accumulate(parts, parts + blocks, Survey{});
 }
 

@@ -41,18 +41,18 @@ struct RowLayout {
   template <class CountRows>
   Tally count(uint32_t cap, uint64_t most_edges, void* mailbox, cudaStream_t stream,
               CountRows count_rows) const {
-    const auto on_host = static_cast<Tally*>(mailbox);
     if (rows <= kMostShortSum && uint64_t{rows} * cap <= most_edges) {
       count_rows(Counting{lengths, nullptr, most_edges});
-      sum_offsets(lengths, rows, row_ptr, nullptr, on_host, stream);
-    } else {
-      check(cudaMemsetAsync(tally, 0, sizeof(Tally), stream));
-      count_rows(Counting{lengths, tally, most_edges});
-      check(cudaMemcpyAsync(on_host, tally, sizeof(Tally), cudaMemcpyDeviceToHost, stream));
-      sum_offsets(lengths, rows, row_ptr, sum_scratch, nullptr, stream);
+      return *receive<Tally>(mailbox, 1, stream, [&](Tally* slot) {
+        sum_offsets(lengths, rows, row_ptr, nullptr, slot, stream);
+      });
     }
+    check(cudaMemsetAsync(tally, 0, sizeof(Tally), stream));
+    count_rows(Counting{lengths, tally, most_edges});
+    check(cudaMemcpyAsync(mailbox, tally, sizeof(Tally), cudaMemcpyDeviceToHost, stream));
+    sum_offsets(lengths, rows, row_ptr, sum_scratch, nullptr, stream);
     wait_for(stream);
-    return *on_host;
+    return *static_cast<const Tally*>(mailbox);
   }
 };
 
