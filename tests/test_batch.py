@@ -6,7 +6,10 @@ from pyg_knn import batch_to_ptr, ptr_to_batch
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("sizes", [[], [3], [0, 0, 2, 0, 1], [1] * 3000, [5000, 0, 70_000]])
+@pytest.mark.parametrize(
+    "sizes",
+    [[], [3], [0, 0, 2, 0, 1], [1] * 3000, [5000, 0, 70_000], [0] * 99 + [40] + [0] * 70 + [1]],
+)
 def test_round_trip(device, sizes, dtype):
     batch, ptr = batch_of(sizes).to(device), torch.tensor([0, *sizes], device=device).cumsum(0)
     assert batch_to_ptr(batch.to(dtype)).equal(ptr)

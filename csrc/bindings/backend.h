@@ -14,6 +14,31 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 using SurveyFields =
     std::tuple<uint64_t, uint64_t, uint32_t, uint32_t, uint64_t, uint64_t, bool, bool>;
 
+// From a pair of `allocate(bytes, stream)` and `release(address)`. torch's allocator follows the
+// stream, so the memory may go once the kernels are launched.
+class Scratch {
+ public:
+  Scratch(size_t bytes, const py::tuple& allocator, Address stream) {
+    if (bytes == 0) return;
+    address_ = allocator[0](bytes, stream).cast<Address>();
+    release_ = allocator[1];
+  }
+  Scratch(Scratch&&) = default;
+  ~Scratch() {
+    if (!release_) return;
+    // After a device-side assert this fails too, and torch reports that at its next call.
+    py::error_scope pending;
+    Py_XDECREF(PyObject_CallOneArg(release_.ptr(), py::int_(address_).ptr()));
+    PyErr_Clear();
+  }
+
+  void* get() const { return at(address_); }
+
+ private:
+  py::object release_;
+  Address address_ = 0;
+};
+
 template <class Subject, class Fields>
 void bind_survey(py::module_& module, const char* name, Subject (*convert)(const Fields&)) {
   module.def(
@@ -42,21 +67,16 @@ inline void bind_knn(py::module_& module) {
         unit_vectors(at(vectors), at(units), count, dim, is_double, at(stream));
       },
       Unlocked());
-  module.def("choose_knn_path", [](const SearchFields& search, uint64_t pairs, uint32_t largest) {
-    const Path path = choose_knn_path(to_search(search), pairs, largest);
-    return PathFields{path.tree, path.shared, path.screen};
+  // `pairs` and `largest` choose the path, unless one is given.
+  module.def("knn", [](const SearchFields& fields, uint64_t pairs, uint32_t largest,
+                       std::optional<PathFields> given, const OutputFields& output,
+                       const py::tuple& allocator, Address stream) {
+    const Search search = to_search(fields);
+    const Path path = given ? to_path(*given) : choose_knn_path(search, pairs, largest);
+    const Scratch scratch(knn_scratch_bytes(search, path, largest), allocator, stream);
+    py::gil_scoped_release unlocked;
+    knn(search, path, largest, to_output(output), scratch.get(), at(stream));
   });
-  module.def("knn_scratch_bytes",
-             [](const SearchFields& search, PathFields path, uint32_t largest) {
-               return knn_scratch_bytes(to_search(search), to_path(path), largest);
-             });
-  module.def(
-      "knn",
-      [](const SearchFields& search, PathFields path, uint32_t largest, const OutputFields& output,
-         Address scratch, Address stream) {
-        knn(to_search(search), to_path(path), largest, to_output(output), at(scratch), at(stream));
-      },
-      Unlocked());
 }
 
 inline void bind_radius(py::module_& module) {
@@ -111,15 +131,32 @@ inline void bind_fps(py::module_& module) {
         fps_quotas(to_sampling(sampling), at<int64_t>(quotas), examples, at(stream));
       },
       Unlocked());
-  module.def("fps_scratch_bytes",
-             [](const SamplingFields& sampling, uint32_t largest, std::optional<bool> tree) {
-               return fps_scratch_bytes(to_sampling(sampling), largest, tree);
-             });
   module.def(
-      "fps",
-      [](const SamplingFields& sampling, const PicksFields& picks, std::optional<bool> tree,
-         Address scratch, Address mailbox, Address stream) {
-        fps(to_sampling(sampling), to_picks(picks), tree, at(scratch), at(mailbox), at(stream));
+      "fps", [](const SamplingFields& fields, const PicksFields& output, std::optional<bool> tree,
+                const py::tuple& allocator, Address mailbox, Address stream) {
+        const Sampling sampling = to_sampling(fields);
+        const Picks picks = to_picks(output);
+        const Scratch scratch(fps_scratch_bytes(sampling, picks.largest, tree), allocator, stream);
+        py::gil_scoped_release unlocked;
+        fps(sampling, picks, tree, scratch.get(), at(mailbox), at(stream));
+      });
+}
+
+inline void bind_batches(py::module_& module) {
+  module.def(
+      "batch_to_ptr",
+      [](Address batch, uint32_t size, Address ptr, uint32_t examples, Address mailbox,
+         Address stream) {
+        return write_ptr({at<int64_t>(batch), nullptr, size, examples}, at<int64_t>(ptr),
+                         at(mailbox), at(stream));
+      },
+      Unlocked());
+  module.def(
+      "ptr_to_batch",
+      [](Address batch, uint32_t size, Address ptr, uint32_t examples, Address mailbox,
+         Address stream) {
+        return write_index({nullptr, at<int64_t>(ptr), size, examples}, at<int64_t>(batch),
+                           at(mailbox), at(stream));
       },
       Unlocked());
 }
@@ -149,31 +186,6 @@ inline void bind_voxels(py::module_& module) {
       },
       Unlocked());
 }
-
-// From a pair of `allocate(bytes, stream)` and `release(address)`. torch's allocator follows the
-// stream, so the memory may go once the kernels are launched.
-class Scratch {
- public:
-  Scratch(size_t bytes, const py::tuple& allocator, Address stream) {
-    if (bytes == 0) return;
-    address_ = allocator[0](bytes, stream).cast<Address>();
-    release_ = allocator[1];
-  }
-  Scratch(Scratch&&) = default;
-  ~Scratch() {
-    if (!release_) return;
-    // After a device-side assert this fails too, and torch reports that at its next call.
-    py::error_scope pending;
-    Py_XDECREF(PyObject_CallOneArg(release_.ptr(), py::int_(address_).ptr()));
-    PyErr_Clear();
-  }
-
-  void* get() const { return at(address_); }
-
- private:
-  py::object release_;
-  Address address_ = 0;
-};
 
 template <class Job>
 auto run_with_scratch(const Job& job, const py::tuple& allocator, Address stream) {
@@ -260,6 +272,7 @@ inline void bind_backend(py::module_& module) {
   bind_knn(module);
   bind_radius(module);
   bind_fps(module);
+  bind_batches(module);
   bind_voxels(module);
   bind_reductions(module);
   bind_selection(module);

@@ -1,7 +1,6 @@
 // Compiled once for each instruction set, as a module of its own, so that the linker cannot hand
 // one set's copy of an inline function to another.
 #include "bindings/backend.h"
-#include "cpu/grouping.h"
 #include "cpu/threads.h"
 
 namespace pyg_knn {
@@ -24,22 +23,6 @@ std::vector<std::string> instruction_sets() {
   return sets;
 }
 
-// A GPU does these with torch's own operators.
-void bind_batches(py::module_& module) {
-  module.def(
-      "batch_to_ptr",
-      [](Address batch, uint32_t size, Address ptr, uint32_t examples) {
-        return write_ptr({at<int64_t>(batch), nullptr, size, examples}, at<int64_t>(ptr));
-      },
-      Unlocked());
-  module.def(
-      "ptr_to_batch",
-      [](Address batch, uint32_t size, Address ptr, uint32_t examples) {
-        return write_index({nullptr, at<int64_t>(ptr), size, examples}, at<int64_t>(batch));
-      },
-      Unlocked());
-}
-
 void use_threads(Address parallel_for, Address count) {
   torch_threads = {reinterpret_cast<decltype(TorchThreads::parallel_for)>(parallel_for),
                    reinterpret_cast<decltype(TorchThreads::count)>(count)};
@@ -58,7 +41,6 @@ void heed_signals(Address main_thread) {
 PYBIND11_MODULE(PYG_KNN_MODULE, module) {
   pyg_knn::bind_backend(module);
   module.def("instruction_sets", pyg_knn::instruction_sets);
-  pyg_knn::bind_batches(module);
   module.def("use_threads", pyg_knn::use_threads);
   module.def("heed_signals", pyg_knn::heed_signals);
 }

@@ -95,6 +95,11 @@ void fps(const Sampling& sampling, const Picks& picks, std::optional<bool> tree,
 Extent<double> extent_of(const Axes& axes, void* mailbox, Stream stream);
 void run(const VoxelGrid& grid, Stream stream);
 
+// Each gives the other form of groups that are in order and hold every row, or else is false. On
+// CUDA they wait through `mailbox`. The first does without one, and then fails an assert instead.
+bool write_ptr(const Groups& groups, int64_t* ptr, void* mailbox, Stream stream);
+bool write_index(const Groups& groups, int64_t* index, void* mailbox, Stream stream);
+
 // These wait for nothing. `run` is false if the CPU met an index or a ptr that is out of range.
 // A reduction must `begin` first, for which it needs no outputs yet.
 size_t scratch_bytes(const Reduction& reduction);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/backend.h"
 #include "cpu/pages.h"
 #include "cpu/simd.h"
 
@@ -27,14 +28,14 @@ bool has_right_ptr(const Groups& groups) {
   return is_right;
 }
 
-bool write_ptr(const Groups& groups, int64_t* ptr) {
+bool write_ptr(const Groups& groups, int64_t* ptr, void*, Stream) {
   Grouping grouping(groups);
   if (!grouping.try_in_place()) return false;
   std::copy_n(grouping.ptr(), groups.count + size_t{1}, ptr);
   return true;
 }
 
-bool write_index(const Groups& groups, int64_t* index) {
+bool write_index(const Groups& groups, int64_t* index, void*, Stream) {
   const int64_t* ptr = groups.ptr;
   if (ptr[0] != 0 || ptr[groups.count] != groups.rows || !has_right_ptr(groups)) return false;
   prefer_huge_pages(index, groups.rows * sizeof(int64_t));

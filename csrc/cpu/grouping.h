@@ -23,10 +23,6 @@ inline Span share_of(uint32_t size, int64_t part, int64_t parts) {
 bool is_in_range(const int64_t* index, uint32_t size, uint32_t limit);
 bool has_right_ptr(const Groups& groups);
 
-// Each gives the other form of groups that are in order and hold every row, or else is false.
-bool write_ptr(const Groups& groups, int64_t* ptr);
-bool write_index(const Groups& groups, int64_t* index);
-
 class Grouping {
  public:
   explicit Grouping(const Groups& groups)

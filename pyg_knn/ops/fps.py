@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyg_knn.backends import Backend
-from pyg_knn.ops import checks, memory, search
+from pyg_knn.ops import checks, search
 from pyg_knn.ops.checks import Ptr
 from pyg_knn.ops.cloud import Cloud, address, dense
 from pyg_knn.ops.library import define
@@ -132,9 +132,8 @@ def _fps_kernel(
         kernels.fps_quotas(fields, address(offsets) + offsets.itemsize, examples, stream)
         offsets.cumsum_(0)
     tree = search.forced_path and search.forced_path[0]
-    scratch = memory.scratch(kernels.fps_scratch_bytes(fields, survey.largest, tree), device)
     output = (address(picks), address(offsets), examples, survey.widest, survey.largest)
-    kernels.fps(fields, output, tree, address(scratch), backend.mailbox(), stream)
+    kernels.fps(fields, output, tree, backend.allocator, backend.mailbox(), stream)
     return picks if cloud.ids is None else cloud.ids[picks].long()
 
 

@@ -121,12 +121,16 @@ class Search:
         return survey or self.upper_bounds()
 
     def run(self, survey: Survey, output: tuple[int, int, int, int, int]) -> None:
-        kernels, fields = self.backend.kernels, self.fields(survey.widest)
-        path = forced_path or kernels.choose_knn_path(fields, survey.pairs, survey.largest)
-        scratch = memory.scratch(
-            kernels.knn_scratch_bytes(fields, path, survey.largest), self.device
+        backend, fields = self.backend, self.fields(survey.widest)
+        backend.kernels.knn(
+            fields,
+            survey.pairs,
+            survey.largest,
+            forced_path,
+            output,
+            backend.allocator,
+            self.stream,
         )
-        kernels.knn(fields, path, survey.largest, output, address(scratch), self.stream)
 
     def last_keys(self, survey: Survey) -> Tensor:
         """The k-th key of each row, as csrc/core/key.h stores it. Needs a row that long."""
