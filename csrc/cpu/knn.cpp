@@ -137,9 +137,13 @@ Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t) {
   // With fewer than this, a tree of wide points seldom pays for its trial.
   constexpr uint64_t kQueriesPerTrial = 512;
   const bool screen = search.dim >= kLeastScreenedDim && can_screen(search);
+  // With fewer than these in an example, the screen's layout and its lists cost more than it saves.
+  constexpr uint64_t kQueriesToScreen = 96, kPointsToScreen = 384;
   if (screen && search.dim >= kLeastWideDim && !search.same &&
-      pairs < kQueriesPerTrial * search.x.size)
-    return {false, true, true};
+      pairs < kQueriesPerTrial * search.x.size) {
+    return {false, true,
+            pairs >= greater(kQueriesToScreen * search.x.size, kPointsToScreen * search.y.size)};
+  }
   const bool tree = pairs > kQueriesPerBuild * search.x.size;
   return {tree, true, tree && screen};
 }
