@@ -82,11 +82,14 @@ class _Rows:
         is_zero = src == 0
         if src.is_cpu and is_plain_tensor(src) and not is_zero.any():
             return self.spread(self.reduce(src, PRODUCT)) / src
-        factors, zeros = src.masked_fill(is_zero, 1), src.masked_fill(~is_zero, 0)
-        other_zeros = self.spread(self.reduce(is_zero.int())) - is_zero.int()
-        # Where there is just one, it stands here as itself, which keeps the next derivative right.
-        lone_zero = self.spread(self.reduce(zeros)) - zeros
+        factors, own_zeros = src.masked_fill(is_zero, 1), is_zero.int()
+        other_zeros = self.spread(self.reduce(own_zeros)).sub_(own_zeros)
         rest = self.spread(self.reduce(factors, PRODUCT)) / factors
+        if not torch.is_grad_enabled():
+            return rest.mul_(other_zeros == 0)
+        # Where there is just one, it stands here as itself, which keeps the next derivative right.
+        zeros = src.where(is_zero, 0)
+        lone_zero = self.spread(self.reduce(zeros)) - zeros
         return rest * torch.where(other_zeros == 1, lone_zero, other_zeros == 0)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from pyg_knn.backends import Backend
 from pyg_knn.ops.cloud import address, dense
 from pyg_knn.ops.groups import (
+    SMALL_INTEGERS,
     TYPE_CODES,
     allocate,
     as_index,
@@ -69,7 +70,7 @@ def spread_kernel(
     source: Tensor | None = None,
 ) -> Tensor:
     """`operand` is the arg of TO_WINNER, or the rows that ADD takes, through `source` if given."""
-    first, device, count = as_values("src", src), src.device, src.size(dim)
+    device, count = src.device, src.size(dim)
     if is_ptr:
         groups = groups if groups.numel() or count else groups.new_zeros(1)
         groups = as_index("indptr", groups, device, count + 1)
@@ -78,7 +79,11 @@ def spread_kernel(
     else:
         groups = as_index("index", groups, device, rows)
         rows = groups.numel()
-    second = own = None
+        if rule == COPY and src.dtype in SMALL_INTEGERS and count:  # spares widening them
+            if groups.is_cpu:
+                check_range("index", groups, count)
+            return src.index_select(dim, groups).contiguous()
+    first, second, own = as_values("src", src), None, None
     if source is not None:
         source = as_index("edge_index", source, device, rows)
     if rule != COPY:
