@@ -248,7 +248,9 @@ __global__ void __launch_bounds__(kRoundThreads)
     return warp_min(best);
   };
   const auto nominee = nominees[own];
-  const Key<T> limit = applied < quota ? best_of_row(kWarp - 1) : seat.limit;
+  // Field by field, as a copy would read padding that nothing has written.
+  const Key<T> limit =
+      applied < quota ? best_of_row(kWarp - 1) : Key<T>(seat.limit.distance(), seat.limit.index());
   if (own == 0 && lane() == 0) {
     seat.before = applied;
     if (applied < quota) seat.limit = limit;
