@@ -186,9 +186,13 @@ def test_the_survey_is_the_only_read_back(sizes):
 @pytest.mark.cuda
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "call", ["knn_table(x, x, 1, ptr_x=bad, ptr_y=bad)", "batch_to_ptr(bad, 10)"]
+    ("call", "message"),
+    [
+        ("knn_table(x, x, 1, ptr_x=bad, ptr_y=bad)", "a ptr must rise"),
+        ("batch_to_ptr(bad, 10)", "must be sorted"),
+    ],
 )
-def test_bad_contents_assert_where_nothing_is_read_back(call):
+def test_bad_contents_assert_where_nothing_is_read_back(call, message):
     code = f"""
         import torch, pyg_knn
         x, bad = torch.rand(4, 3).cuda(), torch.tensor([0, 9, 4]).cuda()
@@ -196,7 +200,7 @@ def test_bad_contents_assert_where_nothing_is_read_back(call):
         torch.cuda.synchronize()
     """
     result = python("-c", code)
-    assert result.returncode != 0 and "a ptr must rise" in result.stdout + result.stderr
+    assert result.returncode != 0 and message in result.stdout + result.stderr
 
 
 @pytest.mark.cuda
