@@ -35,6 +35,7 @@ class Clouds(InMemoryDataset):
         self.clouds = clouds
         super().__init__(root, pre_transform=pre_transform, log=False)
         self.load(self.processed_paths[0])
+        del self.clouds  # or each would reach the loader's workers as an open file
 
     def process(self) -> None:
         self.save([self.pre_transform(cloud) for cloud in self.clouds], self.processed_paths[0])

@@ -6,6 +6,7 @@ them directly, and users import its functions by name, so the operators are what
 
 from __future__ import annotations
 
+import multiprocessing.forkserver
 import multiprocessing.spawn
 import sys
 import threading
@@ -204,6 +205,10 @@ def enable() -> None:
         replace(pyg.nn.voxel_grid, "__code__", _voxel_grid.__code__)
         spawn = multiprocessing.spawn
         replace(spawn, "get_preparation_data", partial(_prepare_child, spawn.get_preparation_data))
+        # A fork server would import the main script with nothing enabled, so its children do that.
+        server = vars(multiprocessing.forkserver)["_forkserver"]
+        modules = [name for name in server._preload_modules if name != "__main__"]
+        replace(server, "_preload_modules", [*modules, "torch_geometric"])
         _undo = undo.pop_all()
 
 
