@@ -1,6 +1,6 @@
 # Each target sets up .venv first, and rebuilds the kernels when their sources change.
-PYTHON ?= python3
-TORCH ?= torch==2.13.0
+PYTHON ?= python$(shell cat .python-version)
+TORCH ?= torch==2.15.0
 BIN := .venv/bin
 
 # A machine without a GPU need not wait for the CUDA kernels.

@@ -40,7 +40,7 @@ def run(script: str, *arguments: str) -> None:
     """As `python script` would: its folder comes first on the path, in place of this one."""
     pyg_knn.enable()
     sys.argv = [script, *arguments]
-    if not getattr(sys.flags, "safe_path", False):
+    if not sys.flags.safe_path:
         sys.path[0] = str(Path(script).resolve().parent)
     runpy.run_path(script, run_name="__main__")
 

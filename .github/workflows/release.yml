@@ -14,10 +14,10 @@ jobs:
     runs-on: ubuntu-24.04
     strategy:
       matrix:
-        python: [cp310, cp311, cp312, cp313, cp314]
+        python: [cp314, cp315]
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run "cibuildwheel~=3.2" --only ${{ matrix.python }}-manylinux_x86_64 --output-dir dist
+      - run: pipx run "cibuildwheel~=4.4" --only ${{ matrix.python }}-manylinux_x86_64 --output-dir dist
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.python }}

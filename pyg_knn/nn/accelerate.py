@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import torch_geometric.nn as pyg
 from torch.nn import Module
 
 from pyg_knn.nn import conv
 from pyg_knn.nn.aggregation import EQUALS, become_ours
 
-Model = TypeVar("Model", bound=Module)
-
 _LAYERS = (conv.EdgeConv, conv.DynamicEdgeConv, conv.PointNetConv, conv.GravNetConv)
 _EQUALS: dict[type, type] = EQUALS | {getattr(pyg, ours.__name__): ours for ours in _LAYERS}
 
 
-def accelerate(model: Model, verbose: bool = False) -> Model:
+def accelerate[Model: Module](model: Model, verbose: bool = False) -> Model:
     """Gives PyG's layers and aggregations in `model` the class of their faster equals.
 
     Every module and parameter stays the same object under the same name, so checkpoints go both

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ class Lines:
         name = "indptr" if is_ptr else "index"
         checks.check_index(name, groups.new_empty(0))
         if is_ptr:
-            size = torch.sym_max(groups.size(-1) - 1, 0)
+            size = cast(int, torch.sym_max(groups.size(-1) - 1, 0))
         wanted = resized(shape, dim, groups.size(-1)) if is_ptr else shape
         groups = aligned(name, groups, wanted, dim)
         others = [d for d in range(len(shape)) if d != dim]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyg_knn.ops.checks import is_source_to_target, keeps_nearest
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def scripted_as(twin: Callable[..., Any]) -> Callable[[Function], Function]:
+def scripted_as[Function: Callable[..., Any]](
+    twin: Callable[..., Any],
+) -> Callable[[Function], Function]:
     def mark(function: Function) -> Function:
         vars(function)["__prepare_scriptable__"] = lambda: twin
         return function
