@@ -125,7 +125,7 @@ def test_segments_with_leading_dimensions(device, lead, shared):
     assert not expected.numel() or gather_csr(small.to(device), ptr).cpu().equal(expected)
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, torch.int32, torch.int64, torch.bool])
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int16, torch.int32, torch.int64, torch.bool])
 @pytest.mark.parametrize("width", [1, 3, 12, 17, 300])
 def test_gathers(kernel_device, width, dtype):
     src, index = (torch.randn(90, width) * 9).to(dtype), draw_index(3000, 90, "skewed")

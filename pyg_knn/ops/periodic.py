@@ -13,7 +13,7 @@ from pyg_knn.ops import cells, checks
 from pyg_knn.ops.checks import Ptr, as_batch, as_tensor
 from pyg_knn.ops.crystals import Crystals
 from pyg_knn.ops.distance import as_rows
-from pyg_knn.ops.library import define, dynamic_size
+from pyg_knn.ops.library import define, dynamic_size, is_plain_tensor
 from pyg_knn.ops.periodic_search import PeriodicSearch
 
 Pbc = bool | Sequence[bool] | Sequence[Sequence[bool]] | Tensor
@@ -110,9 +110,16 @@ def edge_vectors(
         )
     rows = rows.to(cells.working_dtype(pos, as_tensor("cell", cell)))
     vectors = cells.stacked_cells(cell, dim).to(rows.device, rows.dtype)
-    is_used = shift != 0
+    # An open axis may have any vector. Only the CPU can look without waiting.
+    is_finite = (
+        not torch.compiler.is_compiling()
+        and vectors.is_cpu
+        and is_plain_tensor(vectors)
+        and bool(vectors.isfinite().all())
+    )
+    is_used = None if is_finite else shift != 0
     if vectors.size(0) == 1:
-        is_used = is_used.any(0, keepdim=True)
+        is_used = None if is_used is None else is_used.any(0, keepdim=True)
     else:
         if batch is None or as_tensor("batch", batch).shape != rows.shape[:1]:
             raise ValueError(
@@ -123,8 +130,8 @@ def edge_vectors(
     result = rows.index_select(0, source) - rows.index_select(0, target)
     # A matrix product would lose digits to autocast and TF32, and spread an open axis's NaN.
     for axis, vector in enumerate(vectors.unbind(1)):
-        steps = shift[:, axis, None].to(rows.dtype)
-        result = result.addcmul(steps, vector.where(is_used[:, axis, None], 0))
+        move = vector if is_used is None else vector.where(is_used[:, axis, None], 0)
+        result = result.addcmul(shift[:, axis, None].to(rows.dtype), move)
     return result
 
 

@@ -79,10 +79,14 @@ def spread_kernel(
     else:
         groups = as_index("index", groups, device, rows)
         rows = groups.numel()
-        if rule == COPY and src.dtype in SMALL_INTEGERS and count:  # spares widening them
-            if groups.is_cpu:
-                check_range("index", groups, count)
-            return src.index_select(dim, groups).contiguous()
+    if rule == COPY and src.dtype in SMALL_INTEGERS and count:  # spares widening them
+        if is_ptr:  # rows of no group get place 0
+            places = torch.arange(1, count + 1, device=device)
+            groups = _run(backend, COPY, places, None, None, None, groups, True, 0, rows)
+            src = torch.cat([src.new_zeros(resized(src.shape, dim, 1)), src], dim)
+        elif groups.is_cpu:
+            check_range("index", groups, count)
+        return src.index_select(dim, groups).contiguous()
     first, second, own = as_values("src", src), None, None
     if source is not None:
         source = as_index("edge_index", source, device, rows)

@@ -116,7 +116,7 @@ def _topk_kernel(
         return input.clone(), input.new_zeros((), dtype=torch.int64)
     is_last = dim == input.dim() - 1
     rows = input if is_last else input.movedim(dim, -1)
-    if not is_last and rows.is_cpu and rows.dim() == 2 and len(rows) < 16:
+    if not is_last and rows.is_cpu and rows.dim() == 2 and 1 < len(rows) < 16:
         rows = rows[None].contiguous()[0]  # torch's copy for 2-D transposes is slow for so few
     values, indices = select(backend, rows, None, k, largest)
     if is_last:
