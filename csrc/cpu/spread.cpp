@@ -28,6 +28,7 @@ void for_each_span(int64_t outer, uint32_t rows, int64_t width, Body body) {
 template <class S, class V, class T = typename S::Value>
 bool spread_rows(const Spread spread, int64_t outer, Span span) {
   constexpr bool kCopies = !S::kHasOwn && !S::kHasSecond;
+  constexpr uint32_t kLongRun = 128;
   const auto [index, ptr, rows, count] = spread.groups;
   const int64_t width = spread.width, height = spread.input.height;
   const Matrix<typename S::First> firsts(spread.first, spread.outer * count, width);
@@ -63,6 +64,14 @@ bool spread_rows(const Spread spread, int64_t outer, Span span) {
         if (width == 1 && row < end) {
           std::fill(output + std::exchange(row, end), output + end,
                     *firsts.at(outer * count + next - 1, 0));
+        } else if (width * sizeof(T) < kLine && end - row >= kLongRun) {
+          // Narrow rows are copied from those already written, ever more at a time.
+          const uint32_t first = row++;
+          write(first, next - 1);
+          for (uint32_t step; row < end; row += step) {
+            step = lesser(lesser(row - first, end - row), kLongRun);
+            memcpy(output + row * width, output + first * width, step * width * sizeof(T));
+          }
         }
       }
       for (; row < end; ++row) write(row, next - 1);
