@@ -38,7 +38,7 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS.update(avx2=AVX2, avx512=AVX512)
 
 WITH_CUDA = sys.platform == "linux" and os.environ.get("PYG_KNN_CPU_ONLY", "0") in ("", "0")
-CUDA_TOOLKIT = "cuda-toolkit[nvcc,cccl,cudart]==13.5.*"
+CUDA_TOOLKIT = "cuda-toolkit[nvcc,cccl,cudart]>=13.2,<13.6"  # torch pins its own release
 ALL_ARCHITECTURES = "7.5 8.0 9.0 10.0 12.0"
 
 
