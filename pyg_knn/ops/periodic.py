@@ -117,10 +117,10 @@ def edge_vectors(
         and is_plain_tensor(vectors)
         and bool(vectors.isfinite().all())
     )
-    is_used = None if is_finite else shift != 0
-    if vectors.size(0) == 1:
-        is_used = None if is_used is None else is_used.any(0, keepdim=True)
-    else:
+    is_shared, is_used = vectors.size(0) == 1, None
+    if not is_finite:
+        is_used = (shift != 0).any(0, keepdim=True) if is_shared else shift != 0
+    if not is_shared:
         if batch is None or as_tensor("batch", batch).shape != rows.shape[:1]:
             raise ValueError(
                 f"'cell' holds {len(vectors)} cells, so each row of 'pos' needs a 'batch'"

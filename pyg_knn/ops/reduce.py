@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -126,14 +126,11 @@ def reduce_fake(
     source: Tensor | None = None,
     weight: Tensor | None = None,
 ) -> list[Tensor]:
-    count: Any = size
     if is_ptr:
-        count = torch.sym_max(groups.size(0) - 1, 0)
+        size = cast(int, torch.sym_max(groups.size(0) - 1, 0))
     elif size is None:
-        count = dynamic_size()
+        size = dynamic_size()
     return [
-        src.new_empty(
-            [count] if statistic == COUNT else resized(src.shape, dim, count), dtype=dtype
-        )
+        src.new_empty([size] if statistic == COUNT else resized(src.shape, dim, size), dtype=dtype)
         for statistic, dtype in zip(members(wanted), _result_types(wanted, src.dtype), strict=True)
     ]

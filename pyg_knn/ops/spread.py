@@ -17,6 +17,7 @@ from pyg_knn.ops.groups import (
     explain_fault,
     outer_and_width,
     resized,
+    with_zero_row,
 )
 from pyg_knn.ops.library import dynamic_size
 from pyg_knn.ops.reduce import PEAK, TOTAL, reduce_kernel
@@ -80,10 +81,12 @@ def spread_kernel(
         groups = as_index("index", groups, device, rows)
         rows = groups.numel()
     if rule == COPY and src.dtype in SMALL_INTEGERS and count:  # spares widening them
-        if is_ptr:  # rows of no group get place 0
-            places = torch.arange(1, count + 1, device=device)
-            groups = _run(backend, COPY, places, None, None, None, groups, True, 0, rows)
-            src = torch.cat([src.new_zeros(resized(src.shape, dim, 1)), src], dim)
+        if is_ptr:  # counted from the zero row, since rows of no group get 0
+            places = torch.arange(-count, 0, device=device)
+            groups = _run(backend, COPY, places, None, None, None, groups, True, 0, rows).add_(
+                count
+            )
+            src = with_zero_row(src, dim)
         elif groups.is_cpu:
             check_range("index", groups, count)
         return src.index_select(dim, groups).contiguous()
