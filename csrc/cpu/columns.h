@@ -18,6 +18,14 @@ struct Columns<V, IfVector<V>> {
   using Row = decltype(V{} < V{});
   static constexpr int kCount = sizeof(V) / sizeof(Scalar);
 
+  // Fused only where that is fast.
+  static PYG_KNN_INLINE V multiply_add(V a, V b, V c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+    if constexpr (sizeof(V) == kVectorBytes) return pyg_knn::Arithmetic<V>::fma(a, b, c);
+#endif
+    return a * b + c;
+  }
+
   // For values that are not positive: 2^n exp(rest), with Taylor's series for |rest| < 0.35.
   static PYG_KNN_INLINE V exp(V value) {
     using Arithmetic = std::numeric_limits<Scalar>;
@@ -30,8 +38,9 @@ struct Columns<V, IfVector<V>> {
     constexpr Scalar kUnderflow = kSingle ? -104 : -746;
 
     const V bounded = value < kUnderflow ? V{} : value;
-    const V shifted = bounded * Scalar(1.4426950408889634) + kRounder, n = shifted - kRounder;
-    const V rest = bounded - n * kLog2High - n * kLog2Low;
+    const V shifted = multiply_add(bounded, V{} + Scalar(M_LOG2E), V{} + kRounder);
+    const V n = shifted - kRounder;
+    const V rest = multiply_add(n, V{} - kLog2Low, multiply_add(n, V{} - kLog2High, bounded));
     constexpr auto kFactors = [] {
       std::array<Scalar, kTerms + 1> factors{1};
       for (int i = 1; i <= kTerms; ++i) factors[i] = factors[i - 1] / i;
@@ -39,7 +48,7 @@ struct Columns<V, IfVector<V>> {
     }();
     V series = V{} + kFactors[kTerms];
 #pragma GCC unroll 16
-    for (int i = kTerms - 1; i >= 0; --i) series = series * rest + kFactors[i];
+    for (int i = kTerms - 1; i >= 0; --i) series = multiply_add(series, rest, V{} + kFactors[i]);
     // In two factors, so that the result may be subnormal.
     constexpr int kLift = 64;
     using Word = Pack<Bits<Scalar>, kCount>;

@@ -28,13 +28,7 @@ struct Maths<V, IfVector<V>> {
 
   static PYG_KNN_INLINE V ratio(V a, V b) { return a / b; }
 
-  // Fused only where that is fast.
-  static PYG_KNN_INLINE V multiply_add(V a, V b, V c) {
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-    if constexpr (sizeof(V) == kVectorBytes) return Arithmetic<V>::fma(a, b, c);
-#endif
-    return a * b + c;
-  }
+  static PYG_KNN_INLINE V multiply_add(V a, V b, V c) { return Columns<V>::multiply_add(a, b, c); }
 
   static __attribute__((noinline)) V pow(V base, T p) {
     const V exponent = log(base) * p, small = Columns<V>::exp(-abs(exponent));
