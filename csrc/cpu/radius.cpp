@@ -47,6 +47,7 @@ class CpuRadiusSearch : public RadiusSearch {
     assign_on_huge_pages(row_ptr_, size_t{reach_.rows} + 1, int64_t{0});
     const bool is_wide = search_.dim >= kLeastWideDim;
     const size_t longest = is_wide ? kLongestWideTrail : kLongestTrail;
+    const uint32_t enough = greater(search_.k, is_wide ? search_.x.size / 8 : 0);
     const size_t more =
         is_wide ? lesser(size_t{search_.x.size} * search_.y.size / 8, kWideTrailWords) : 0;
     trails_.emplace(kTrailWords * search_.y.size + kLeaf * kLeaf + more);
@@ -62,7 +63,7 @@ class CpuRadiusSearch : public RadiusSearch {
       if (counts.unreported >= kEdgesPerReport) edges += std::exchange(counts.unreported, 0);
     };
     const auto count_direct = [&](const Example& example, RowCounts<T>& counts) {
-      counts.reset(search_.k, longest);
+      counts.reset(search_.k, enough, longest);
       note(counts, meet_directly(example, counts));
     };
     each_leaf<RowCounts<T>>(
@@ -74,7 +75,7 @@ class CpuRadiusSearch : public RadiusSearch {
           if (!asking) return;
           for_each_bit(asking, [&](int i) { prefetch(&row_ptr_[counts.centre(i).query + 1]); });
           counts.aim(search_, reach_, example, leaf.low(), leaf.high(), asking);
-          counts.reset(search_.k, longest);
+          counts.reset(search_.k, enough, longest);
           Walk(search_, trees.x, queries(trees), leaf, counts).run(asking);
           if (trees.is_kept) trees.trails[index] = counts.keep_trail(*trails_);
           note(counts, asking);

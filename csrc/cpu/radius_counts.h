@@ -64,9 +64,10 @@ class RowCounts : public Balls<T> {
   uint64_t unreported = 0;  // edges, for its owner to keep track of
 
   // A trail of more than `longest` words is given up. That is the same in every call.
-  void reset(uint32_t cap, size_t longest) {
+  // Stopping spoils the trail, so a row may run to twice `enough`, which is no less than the cap.
+  void reset(uint32_t cap, uint32_t enough, size_t longest) {
     if (!trail_) trail_.reset(new uint32_t[longest + kStepWords + kLeaf]);
-    cap_ = cap;
+    cap_ = cap, enough_ = enough;
     full_ = queries_ = 0;
     is_whole_ = true;
     step_ = trail_.get(), top_ = step_ + kStepWords, last_step_ = step_ + longest;
@@ -82,8 +83,7 @@ class RowCounts : public Balls<T> {
   PYG_KNN_INLINE void add(int query, uint32_t chosen, const T* distances, const uint32_t* ids) {
     chosen = this->inside(query, chosen, distances, ids);
     const uint32_t count = counts_[query] += __builtin_popcount(chosen);
-    // Stopping spoils the trail, so a row may run somewhat past the cap.
-    if (__builtin_expect(count / 2 >= cap_, 0)) full_ |= 1u << query;
+    if (__builtin_expect(count / 2 >= enough_, 0)) full_ |= 1u << query;
     queries_ |= uint32_t{chosen != 0} << query;
     ids_ = ids;
     *top_ = chosen;
@@ -106,7 +106,7 @@ class RowCounts : public Balls<T> {
 
  private:
   Trails::Share share_;
-  uint32_t cap_, full_, queries_;
+  uint32_t cap_, enough_, full_, queries_;
   bool is_whole_;
   const uint32_t* ids_;
   uint32_t *step_, *top_, *last_step_;
