@@ -140,3 +140,12 @@ def test_bad_input():
             GridSampling(1, **options)(Data(pos=torch.tensor([[0.0], [5.0]])))
     with pytest.raises(ValueError, match="'pos' must be finite"):
         GridSampling(1)(Data(pos=torch.tensor([[0.0], [torch.nan]])))
+
+
+def test_voxels_average_complex_and_nested_attributes(device):
+    pos, phase = torch.tensor([[0.0], [5.0], [0.5]]), torch.tensor([1 + 2j, 7j, 3 - 4j])
+    frames = torch.randn(3, 2, 2)
+    data = Data(pos=pos, phase=phase.conj(), frames=frames).to(device)
+    result = GridSampling(1)(data).cpu()
+    assert result.phase.tolist() == [2 + 1j, -7j]
+    torch.testing.assert_close(result.frames, torch.stack([frames[::2].mean(0), frames[1]]))

@@ -67,7 +67,7 @@ class GraphTransform(PointTransform):
         records.rewrite(data, records.INCREMENTS, edges, old, increments)
 
     def _edge_slices(self, edge_index: Tensor, node_slices: Tensor) -> Tensor:
-        most = self.most_edges(node_slices.diff())
+        most = None if edge_index.is_cpu else self.most_edges(node_slices.diff())
         if most is not None:
             slices = torch.cat([node_slices[:1], most.cumsum(0)])
             if int(slices[-1]) == edge_index.size(1):

@@ -15,15 +15,15 @@ COLOURS = (torch.uint8, torch.uint16)
 
 class Voxels(Sample):
     def __init__(self, ids: Tensor) -> None:
-        if ids.is_cpu and len(ids) > 0 and int(ids.max()) < 4 * len(ids):  # a tally beats a sort
-            tally = ids.bincount()
-            is_used = tally > 0
-            self.of_point = is_used.cumsum(0).sub_(1).index_select(0, ids)
-            self.sizes = tally[is_used]
+        size = ids.numel()
+        if ids.is_cpu and size > 0 and int(ids.max()) < 4 * size:  # a tally beats a sort
+            ranks = ids.bincount().clamp_(max=1).cumsum_(0)
+            self.count, self.of_point = int(ranks[-1]), ranks.sub_(1).index_select(0, ids)
         else:
-            _, self.of_point, self.sizes = ids.unique(return_inverse=True, return_counts=True)
-        places = torch.arange(len(ids), device=ids.device)
-        self.sources = torch.full_like(self.sizes, len(ids)).scatter_reduce_(
+            used, self.of_point = ids.unique(return_inverse=True)
+            self.count = used.numel()
+        places = torch.arange(size, device=ids.device)
+        self.sources = ids.new_full((self.count,), size).scatter_reduce_(
             0, self.of_point, places, "amin"
         )
 
@@ -46,11 +46,11 @@ class Voxels(Sample):
         return carried.to(device)
 
     def _mean(self, rows: Tensor) -> Tensor:
+        if rows.is_complex():
+            return torch.view_as_complex(self._mean(torch.view_as_real(rows.resolve_conj())))
         # Wide sums keep survey coordinates, and make the order of a GPU's additions immaterial.
-        widest = torch.float32 if rows.is_mps else torch.float64
-        rows = rows.to(torch.complex128 if rows.is_complex() else widest)
-        sums = rows.new_zeros(len(self.sizes), *rows.shape[1:]).index_add_(0, self.of_point, rows)
-        return sums / self.sizes.view(-1, *[1] * (rows.dim() - 1))
+        rows = rows.to(torch.float32 if rows.is_mps else torch.float64)
+        return pyg_knn.scatter_mean(rows, self.of_point, 0, dim_size=self.count)
 
     def _commonest(self, column: Tensor) -> Tensor:
         """The lowest value wins a tie."""
@@ -58,7 +58,7 @@ class Voxels(Sample):
         base = len(values)
         pairs, votes = (self.of_point * base + ranks).unique(return_counts=True)
         scores = votes * base + (base - 1 - pairs % base)
-        best = torch.zeros_like(self.sizes).scatter_reduce_(0, pairs // base, scores, "amax")
+        best = torch.zeros_like(self.sources).scatter_reduce_(0, pairs // base, scores, "amax")
         return values[base - 1 - best % base]
 
 
