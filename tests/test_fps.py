@@ -24,6 +24,17 @@ def test_hard_clouds(path_device, shape):
     assert fps(x.to(path_device), ratio=1, random_start=False).cpu().equal(expected)
 
 
+@pytest.mark.parametrize("shape", CLOUDS)
+@pytest.mark.parametrize("dim", [1, 3, 20])
+def test_few_picks(kernel_device, shape, dim):
+    for size, count in [(1, 1), (7, 7), (256, 2), (777, 8)]:
+        x = CLOUDS[shape](size, dim)
+        for is_random in (False, True):
+            picks = fps(x.to(kernel_device), num_samples=count, random_start=is_random).cpu()
+            start = {"start": picks[0]} if is_random else {}
+            assert picks.equal(serial_fps(x, count, **start))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("dim", [1, 2, 3, 4, 5, 8, 9, 40])
 def test_every_dimension(path_device, dim, dtype):

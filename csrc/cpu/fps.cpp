@@ -2,6 +2,7 @@
 // parent, and every entry of a node knows the next pick below it. A pick bounds all of a node's
 // boxes at once, and goes down only into those where it could lower a sum.
 #include "cpu/examples.h"
+#include "cpu/fps_direct.h"
 #include "cpu/tree.h"
 
 namespace pyg_knn {
@@ -34,17 +35,24 @@ class Sampler {
     constexpr uint32_t kPicksPerBuild = 64;
     const uint32_t quota = sampling_.quota(example.number, example.points.size());
     if (quota == 0) return;
-    tree_.build(sampling_.cloud, example.points, forced_.value_or(quota > kPicksPerBuild), threads);
-    const uint32_t finite = lesser(quota, tree_.root().size);
+    const Span span = example.points;
+    const uint32_t start = sampling_.start<T>(example.number, span);
     int64_t* const picks = picks_.of(example.number);
+    if (quota <= kMostDirect && !forced_.value_or(false) &&
+        !any_non_finite(sampling_.cloud.row<T>(span.begin, sampling_.dim),
+                        int64_t{span.size()} * sampling_.dim, {0, 1})) {
+      return pick_directly<T, D>(sampling_, span, start == kNoIndex ? span.begin : start, quota,
+                                 picks, direct_sums_);
+    }
+    tree_.build(sampling_.cloud, span, forced_.value_or(quota > kPicksPerBuild), threads);
+    const uint32_t finite = lesser(quota, tree_.root().size);
     std::copy_n(tree_.non_finite_ids().begin(), quota - finite, picks + finite);
     if (finite == 0) return;
 
     stack_leaves();
     const std::vector<uint32_t>& ids = levels_[0].ids;
     Best best = best_of(top_, 0);
-    if (const uint32_t start = sampling_.start<T>(example.number, example.points);
-        start != kNoIndex) {
+    if (start != kNoIndex) {
       best = {0, start, uint32_t(std::find(ids.begin(), ids.end(), start) - ids.begin())};
     }
     is_large_ = levels_[0].low.size() > 1 << 20;
@@ -61,6 +69,7 @@ class Sampler {
  private:
   static constexpr int kFanBits = bit_width(kLeaf - 1);
   static constexpr int kMaxLevels = 7;
+  static constexpr uint32_t kMostDirect = 12;  // picks
 
   size_t stride() const { return size_t{kLeaf} * tree_.dim(); }
 
@@ -198,6 +207,7 @@ class Sampler {
   Tree<T, D> tree_;
   std::vector<const typename Tree<T, D>::Node*> leaves_;
   std::vector<uint32_t> sizes_;
+  std::vector<T> direct_sums_;
   Level levels_[kMaxLevels];
   int top_;
   bool is_large_;  // for the cache
