@@ -68,7 +68,7 @@ def test_hard_features(screen_device, shape):
 
 def scanned(function, *arguments, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "forced_path", (False, True, False))
+        patch.setattr(search, "forced_path", (False, True, False, False))
         return function(*arguments, **options)
 
 
@@ -85,12 +85,49 @@ def test_every_slab_count(screen_device, dim):
     assert knn(x.to(screen_device), y.to(screen_device), 7).cpu().equal(brute_knn(x, y, 7))
 
 
-@pytest.mark.parametrize("k", [1, 32, 33, 64, 65, 300, 512, 513])
+@pytest.mark.parametrize("k", [1, 32, 33, 64, 65, 256, 257, 512, 513])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_k(device, k, dtype):
     x = torch.randn(9000 if device == "cuda" else 2000, 24, dtype=dtype, device=device)
     x[::700] *= 1e6
     torch.testing.assert_close(knn_table(x, x, k), scanned(knn_table, x, x, k), rtol=0, atol=0)
+
+
+@cache
+def long_case(shape, k):
+    torch.manual_seed(0)
+    x = FEATURES[shape](6000, 12)
+    x[::900] *= 1e6
+    x[5::700, 1] = torch.nan
+    batch = batch_of([4700, 1100, 200])
+    arguments = (x, x[::130] * 1.0001, k, batch, batch[::130])
+    return arguments, brute_knn(*arguments)
+
+
+@pytest.mark.parametrize("k", [300, 1023, 1025, 2048, 2049])
+@pytest.mark.parametrize("shape", ["gauss", "loose_clusters", "half_duplicates"])
+def test_long_rows(knn_device, shape, k):
+    arguments, expected = long_case(shape, k)
+    given = (value.to(knn_device) if torch.is_tensor(value) else value for value in arguments)
+    assert knn(*given).cpu().equal(expected)
+
+
+def test_a_long_row_with_too_few_points_in_the_frame(screen_device):
+    x = torch.randn(2000, 12)
+    x[torch.randperm(2000)[:100]] *= 1e8
+    found = knn(x.to(screen_device), x[:40].to(screen_device), 1950)
+    assert found.cpu().equal(brute_knn(x, x[:40], 1950))
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.parametrize("size, queries", [(40_000, 9000), (6_000_000, 50)])
+def test_a_stored_scan_of_several_rounds(size, queries):
+    x, y = torch.randn(size, 9, device="cuda"), torch.randn(queries, 9, device="cuda")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "forced_path", (False, True, False, True))
+        found = knn(x, y, 70, p=1)
+    assert found.equal(scanned(knn, x, y, 70, p=1))
 
 
 @pytest.mark.parametrize("is_sorted", [True, False])

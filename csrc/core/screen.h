@@ -11,7 +11,7 @@ namespace pyg_knn {
 inline constexpr float kOutOfFrame = 60000;
 
 inline bool can_screen(const Search& search) {
-  constexpr int kMostDim = 16384, kMostK = 512;
+  constexpr int kMostDim = 16384, kMostK = 2048;
   return search.p == 2 && search.dim <= kMostDim && search.k <= kMostK;
 }
 

@@ -150,7 +150,10 @@ class Screen {
         List& list = block.lists[n];
         const uint32_t* sums = &block.sums[n * kStretch];
         if (list.is_served && first == 0) {
-          set_limit(list, bound_from_groups(sums, end, witnesses(search_), block.groups));
+          // For a long row, one stretch is too few points to tell.
+          list.limit = bit_cast<uint32_t>(std::numeric_limits<float>::max());
+          if (end == size || witnesses(search_) < kStretch)
+            set_limit(list, bound_from_groups(sums, end, witnesses(search_), block.groups));
         }
         if (!list.is_served) continue;
         const int64_t hits = places_up_to(sums, end - first, list.limit, block.hits.data());
@@ -191,6 +194,7 @@ class Screen {
   }
 
   void tighten(List& list) const {
+    if (list.sums.size() < witnesses(search_)) return void(list.is_served = false);
     set_limit(list, kth_least(list.sums.data(), list.sums.size(), witnesses(search_)));
     size_t kept = 0;
     for (size_t i = 0; i < list.sums.size(); ++i) {
