@@ -32,10 +32,10 @@ def all_paths(traversals):
     for name in traversals:
         tree, screen = name == "tree", name == "screen"
         for instruction_set in backends.instruction_sets():
-            path = (instruction_set, (tree, True, screen, False))
+            path = (instruction_set, (tree, True, screen))
             yield pytest.param(path, id=f"{instruction_set}-{name}")
         for team, shared in {"lanes": True, "warps": False}.items():
-            path = ("cuda", (tree, shared, screen, False))
+            path = ("cuda", (tree, shared, screen))
             yield pytest.param(path, id=f"cuda-{name}-{team}", marks=pytest.mark.cuda)
 
 
@@ -57,14 +57,9 @@ def path_device(request, monkeypatch):
     return use_path(request, monkeypatch)
 
 
-STORED = pytest.param(
-    ("cuda", (False, True, False, True)), id="cuda-stored", marks=pytest.mark.cuda
-)
-
-
-@pytest.fixture(params=[*all_paths(["scan", "tree", "screen"]), STORED])
+@pytest.fixture(params=all_paths(["scan", "tree", "screen"]))
 def knn_device(request, monkeypatch):
-    """The same with the screen and the stored scan, which only kNN has."""
+    """The same with the screen, which only kNN has."""
     return use_path(request, monkeypatch)
 
 
