@@ -14,6 +14,7 @@ constexpr uint32_t kLeastKept = 256;
 constexpr size_t kTrailWords = 11, kLongestTrail = 2048;
 // In many dimensions, neighbours lie in many leaves and a second walk is dear.
 constexpr int kLeastWideDim = 9;
+constexpr uint32_t kLeastWideStop = 32;
 constexpr size_t kWideTrailWords = 1 << 25, kLongestWideTrail = 1 << 17;
 constexpr uint32_t kFewPoints = 16 * kLeaf;  // against which queries are not worth sorting
 constexpr int kRowsAhead = 2;
@@ -47,7 +48,7 @@ class CpuRadiusSearch : public RadiusSearch {
     assign_on_huge_pages(row_ptr_, size_t{reach_.rows} + 1, int64_t{0});
     const bool is_wide = search_.dim >= kLeastWideDim;
     const size_t longest = is_wide ? kLongestWideTrail : kLongestTrail;
-    const uint32_t enough = greater(search_.k, is_wide ? search_.x.size / 8 : 0);
+    const uint32_t enough = greater(search_.k, is_wide ? kLeastWideStop : 0);
     const size_t more =
         is_wide ? lesser(size_t{search_.x.size} * search_.y.size / 8, kWideTrailWords) : 0;
     trails_.emplace(kTrailWords * search_.y.size + kLeaf * kLeaf + more);
