@@ -85,7 +85,7 @@ def test_every_slab_count(screen_device, dim):
     assert knn(x.to(screen_device), y.to(screen_device), 7).cpu().equal(brute_knn(x, y, 7))
 
 
-@pytest.mark.parametrize("k", [1, 32, 33, 64, 65, 256, 257, 512, 513])
+@pytest.mark.parametrize("k", [1, 32, 33, 64, 65, 256, 257, 300, 512, 513])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_k(device, k, dtype):
     x = torch.randn(9000 if device == "cuda" else 2000, 24, dtype=dtype, device=device)

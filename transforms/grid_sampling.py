@@ -18,12 +18,12 @@ class Voxels(Sample):
         size = ids.numel()
         if ids.is_cpu and size > 0 and int(ids.max()) < 4 * size:  # a tally beats a sort
             ranks = ids.bincount().clamp_(max=1).cumsum_(0)
-            self.count, self.of_point = int(ranks[-1]), ranks.sub_(1).index_select(0, ids)
+            count, self.of_point = int(ranks[-1]), ranks.sub_(1).index_select(0, ids)
         else:
             used, self.of_point = ids.unique(return_inverse=True)
-            self.count = used.numel()
+            count = used.numel()
         places = torch.arange(size, device=ids.device)
-        self.sources = ids.new_full((self.count,), size).scatter_reduce_(
+        self.sources = ids.new_full((count,), size).scatter_reduce_(
             0, self.of_point, places, "amin"
         )
 
@@ -50,7 +50,7 @@ class Voxels(Sample):
             return torch.view_as_complex(self._mean(torch.view_as_real(rows.resolve_conj())))
         # Wide sums keep survey coordinates, and make the order of a GPU's additions immaterial.
         rows = rows.to(torch.float32 if rows.is_mps else torch.float64)
-        return pyg_knn.scatter_mean(rows, self.of_point, 0, dim_size=self.count)
+        return pyg_knn.scatter_mean(rows, self.of_point, 0, dim_size=self.sources.numel())
 
     def _commonest(self, column: Tensor) -> Tensor:
         """The lowest value wins a tie."""
