@@ -161,14 +161,14 @@ def jztree(points: Tensor, case: Case) -> Contender | None:
     return Contender(lambda: jax.block_until_ready(contender.run()), contender.answer)
 
 
-def forced(tree: bool, screen: bool) -> Entry:
+def forced(path: str) -> Entry:
     def entry(points: Tensor, case: Case) -> Contender | None:
-        if tree and points.is_cuda and case.dim > 8:
+        if path == "tree" and points.is_cuda and case.dim > 8:
             return None
         contender = function(points, case)
 
         def run() -> Tensor:
-            search.forced_path = (tree, True, screen)
+            search.forced_path = (path == "tree", True, path == "screen", path == "stored")
             try:
                 return contender.run()
             finally:
@@ -190,12 +190,7 @@ WIDE_FAMILY = Family(
     check,
 )
 PATHS_FAMILY = Family(
-    {
-        "knn_graph": function,
-        "tree": forced(True, False),
-        "scan": forced(False, False),
-        "screen": forced(False, True),
-    },
+    {"knn_graph": function} | {path: forced(path) for path in ("tree", "scan", "stored", "screen")},
     {"cpu": [], "cuda": []},
     check,
 )

@@ -32,10 +32,10 @@ def all_paths(traversals):
     for name in traversals:
         tree, screen = name == "tree", name == "screen"
         for instruction_set in backends.instruction_sets():
-            path = (instruction_set, (tree, True, screen))
+            path = (instruction_set, (tree, True, screen, False))
             yield pytest.param(path, id=f"{instruction_set}-{name}")
         for team, shared in {"lanes": True, "warps": False}.items():
-            path = ("cuda", (tree, shared, screen))
+            path = ("cuda", (tree, shared, screen, False))
             yield pytest.param(path, id=f"cuda-{name}-{team}", marks=pytest.mark.cuda)
 
 
@@ -57,9 +57,14 @@ def path_device(request, monkeypatch):
     return use_path(request, monkeypatch)
 
 
-@pytest.fixture(params=all_paths(["scan", "tree", "screen"]))
+STORED = pytest.param(
+    ("cuda", (False, True, False, True)), id="cuda-stored", marks=pytest.mark.cuda
+)
+
+
+@pytest.fixture(params=[*all_paths(["scan", "tree", "screen"]), STORED])
 def knn_device(request, monkeypatch):
-    """The same with the screen, which only kNN has."""
+    """The same with the screen and the stored scan, which only kNN has."""
     return use_path(request, monkeypatch)
 
 

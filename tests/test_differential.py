@@ -150,8 +150,9 @@ def test_random_cases(device, first):
     for seed in range(first, min(first + PER_TEST, CASES)):
         torch.manual_seed(seed)
         pick = random.Random(seed).choice
-        traversal, shared = pick(["any", "scan", "tree", "screen"]), pick([False, True])
-        path = None if traversal == "any" else (traversal == "tree", shared, traversal == "screen")
+        name, shared = pick(["any", "scan", "tree", "screen", "stored"]), pick([False, True])
+        path = (name == "tree", shared, name == "screen", name == "stored")
+        path = None if name == "any" else path
         with (
             patch.object(search, "forced_path", path),
             patch.object(backends, "cpu", pick(kernels)),

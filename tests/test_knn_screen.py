@@ -68,7 +68,7 @@ def test_hard_features(screen_device, shape):
 
 def scanned(function, *arguments, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "forced_path", (False, True, False))
+        patch.setattr(search, "forced_path", (False, True, False, False))
         return function(*arguments, **options)
 
 
@@ -117,6 +117,17 @@ def test_a_long_row_with_too_few_points_in_the_frame(screen_device):
     x[torch.randperm(2000)[:100]] *= 1e8
     found = knn(x.to(screen_device), x[:40].to(screen_device), 1950)
     assert found.cpu().equal(brute_knn(x, x[:40], 1950))
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.parametrize("size, queries", [(40_000, 9000), (6_000_000, 50)])
+def test_a_stored_scan_of_several_rounds(size, queries):
+    x, y = torch.randn(size, 9, device="cuda"), torch.randn(queries, 9, device="cuda")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "forced_path", (False, True, False, True))
+        found = knn(x, y, 70, p=1)
+    assert found.equal(scanned(knn, x, y, 70, p=1))
 
 
 @pytest.mark.parametrize("is_sorted", [True, False])

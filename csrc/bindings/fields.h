@@ -32,11 +32,11 @@ inline Search to_search(const SearchFields& fields) {
           k,           at<double>(radii), p,   rooted};
 }
 
-using PathFields = std::tuple<bool, bool, bool>;
+using PathFields = std::tuple<bool, bool, bool, bool>;
 
 inline Path to_path(PathFields fields) {
-  const auto [tree, shared, screen] = fields;
-  return {tree, shared, screen};
+  const auto [tree, shared, screen, stored] = fields;
+  return {tree, shared, screen, stored};
 }
 
 using OutputFields = std::tuple<Address, Address, Address, Address, Address>;

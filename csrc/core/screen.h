@@ -10,9 +10,9 @@ namespace pyg_knn {
 // A point with a framed coordinate this large, or not finite, is left out of the product.
 inline constexpr float kOutOfFrame = 60000;
 
-inline bool can_screen(const Search& search, uint32_t most_k = 512) {
-  constexpr int kMostDim = 16384;
-  return search.p == 2 && search.dim <= kMostDim && search.k <= most_k;
+inline bool can_screen(const Search& search) {
+  constexpr int kMostDim = 16384, kMostK = 2048;
+  return search.p == 2 && search.dim <= kMostDim && search.k <= kMostK;
 }
 
 // With this many points within some sum, a query has a full row within it.

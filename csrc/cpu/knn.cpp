@@ -7,8 +7,6 @@
 namespace pyg_knn {
 namespace {
 
-constexpr uint32_t kMostScreenedK = 2048;
-
 // One thread's buffers, reused from example to example.
 template <class T, int D>
 class Searcher {
@@ -138,7 +136,7 @@ Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t) {
   constexpr int kLeastScreenedDim = 5, kLeastWideDim = 17;
   // With fewer than this, a tree of wide points seldom pays for its trial.
   constexpr uint64_t kQueriesPerTrial = 512;
-  const bool screen = search.dim >= kLeastScreenedDim && can_screen(search, kMostScreenedK);
+  const bool screen = search.dim >= kLeastScreenedDim && can_screen(search);
   // With fewer than these in an example, the screen's layout and its lists cost more than it saves.
   constexpr uint64_t kQueriesToScreen = 96, kPointsToScreen = 384;
   if (screen && search.dim >= kLeastWideDim && !search.same &&
@@ -153,7 +151,7 @@ Path choose_knn_path(const Search& search, uint64_t pairs, uint32_t) {
 size_t knn_scratch_bytes(const Search&, Path, uint32_t) { return 0; }
 
 void knn(const Search& search, Path path, uint32_t, const Output& output, void*, Stream) {
-  path.screen &= can_screen(search, kMostScreenedK);
+  path.screen &= can_screen(search);
   const bool is_plain = !search.cosine && search.p == 2 && !path.screen;
   with_space(search.is_double, is_plain ? search.dim : 0, [&](auto scalar, auto width) {
     using T = decltype(scalar);

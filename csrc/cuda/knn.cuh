@@ -9,6 +9,9 @@ constexpr uint32_t most_lane_slots(bool is_double, bool is_euclid) {
   return is_double || !is_euclid ? 32 : 64;
 }
 
+// The longest row that a warp finds in one pass.
+inline constexpr uint32_t kMostOfPass = 256;
+
 // Defined in cuda/knn_launch.cuh. `chosen` is for a shared traversal; see knn_lanes_kernel.
 template <class T, int D, class Order>
 void launch_knn(const Search& search, const Tree& tree, const Output& output, bool share_traversal,

@@ -61,11 +61,7 @@ __global__ void __launch_bounds__(kWarp)
   const Row row = output.row(search, search.y.id(position));
   const Span span = warp_span_of(search.x, search.y.example_at(position));
   Space space(search, tree, position, space_memory);
-  const bool finite = space.query_is_finite();
-  collect_warp<T, PerLane>(
-      space, span, Nearest<T>{}, finite, row.length, finite && search.self == Self::kFirst,
-      search.excluded(row.query), list_memory,
-      [&](uint32_t rank, Key<T> key) { output.write(search, row, rank, key); });
+  collect_row<T, PerLane>(search, output, row, space, span, space.query_is_finite(), list_memory);
 }
 
 }  // namespace pyg_knn

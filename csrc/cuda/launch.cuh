@@ -44,6 +44,12 @@ T* on_device(T* pinned) {
 
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
+// Where each query takes scratch, they go in equal rounds of a bounded size.
+inline uint32_t queries_of_round(uint32_t queries, int64_t query_bytes) {
+  constexpr int64_t kRoundBytes = 512 << 20;
+  return ceil_div(queries, ceil_div(queries, greater<int64_t>(kRoundBytes / query_bytes, 1)));
+}
+
 // Over a null base it only measures, so one piece of code both sizes and lays out the scratch.
 class Arena {
  public:

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "core/screen.h"
+#include "cuda/knn.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/product.cuh"
 
@@ -50,6 +51,7 @@ struct Screen {
   float* least_scores;
   uint32_t* counts;  // past `capacity` if it is unserved
   Candidate* lists;  // before the sift, its groups' scores
+  void* sums;        // of its list, if its row takes several passes
 
   uint32_t* unserved;  // how many in this round, and then which
   bool* left;          // or null; for each 32 queries, whether they are left to a shared scan
@@ -81,6 +83,18 @@ struct Screen {
 #pragma unroll
     for (int n = 0; n < Groups; ++n) sums[n] = bit_cast<uint32_t>(rough_sum(best[n], probe.square));
     return margin.limit(bit_cast<float>(warp_kth<Lanes>(sums, witnesses)), probe.square,
+                        probe.scale);
+  }
+
+  // The same for a warp, with no groups: for more witnesses than registers would hold groups for.
+  template <class Score>
+  __device__ __forceinline__ float long_limit(Probe probe, uint32_t count, Score score) const {
+    const auto each = [&](auto take) {
+      for (uint32_t n = lane(); n < count; n += kWarp) {
+        take(bit_cast<uint32_t>(rough_sum(fmaxf(score(n), -kInfinity<float>), probe.square)));
+      }
+    };
+    return margin.limit(bit_cast<float>(warp_kth_of<uint32_t>(each, witnesses)), probe.square,
                         probe.scale);
   }
 };

@@ -125,7 +125,6 @@ __global__ void __launch_bounds__(kPackThreads, sizeof(T) == 4 ? 4 : 1)
 
 Screen::Screen(const Search& search, uint32_t largest, bool may_leave, Arena& arena)
     : margin(search, 0x1p-11f), witnesses(pyg_knn::witnesses(search)) {
-  constexpr int64_t kRoundBytes = 512 << 20;
   const int slabs = ceil_div(search.dim, kSlabDim);
   // Without a survey, `largest` is all the points, and the mean is a better guess.
   if (search.x.ptr && largest == search.x.size)
@@ -153,9 +152,9 @@ Screen::Screen(const Search& search, uint32_t largest, bool may_leave, Arena& ar
                 most_slices = lesser(capacity / witnesses, 64u);
   slices = lesser(largest / least_slice + 1, most_slices);
 
-  const int64_t query_bytes = slabs * sizeof(uint4[8]) + capacity * sizeof(Candidate);
-  const int64_t rounds = ceil_div(search.y.size * query_bytes, kRoundBytes);
-  most_queries = round_up(ceil_div(search.y.size, rounds), kBlockQueries);
+  const int64_t sum_bytes = search.k > kMostOfPass ? capacity * (search.is_double ? 8 : 4) : 0;
+  const int64_t query_bytes = slabs * sizeof(uint4[8]) + capacity * sizeof(Candidate) + sum_bytes;
+  most_queries = round_up(queries_of_round(search.y.size, query_bytes), kBlockQueries);
   const auto rows = [&](uint32_t count) {
     return HalfRows{arena.take<uint4>(size_t{count} * slabs * 8), count};
   };
@@ -167,6 +166,7 @@ Screen::Screen(const Search& search, uint32_t largest, bool may_leave, Arena& ar
   least_scores = arena.take<float>(most_queries);
   counts = arena.take<uint32_t>(most_queries);
   lists = arena.take<Candidate>(size_t{most_queries} * capacity);
+  sums = arena.take<char>(most_queries * sum_bytes);
   unserved = arena.take<uint32_t>(1 + most_queries);
   left = may_leave ? arena.take<bool>(ceil_div(search.y.size, kWarp)) : nullptr;
 }

@@ -2,6 +2,7 @@
 #include "cuda/goal.cuh"
 #include "cuda/screen.cuh"
 #include "cuda/start.cuh"
+#include "cuda/stored_sums.cuh"
 #include "cuda/warp_list.cuh"
 
 namespace pyg_knn {
@@ -119,7 +120,8 @@ constexpr int least_rank_warps(bool is_lean) {
   return 1;
 }
 
-template <class T, int PerLane>
+// A `Long` row takes several passes, so its exact sums are stored first.
+template <class T, int PerLane, bool Long = false>
 __global__ void __launch_bounds__(kWarp, least_rank_warps(PerLane < 8 && sizeof(T) == 4))
     rank_kernel(const __grid_constant__ Search search, const __grid_constant__ Screen screen,
                 const __grid_constant__ Output output) {
@@ -136,20 +138,34 @@ __global__ void __launch_bounds__(kWarp, least_rank_warps(PerLane < 8 && sizeof(
   if (left) return;
   const Row row = output.row(search, search.y.id(position));
   const T* own = search.y.row<T>(position, search.dim);
-  const Candidate* list = screen.list(query);
+  Candidate* list = screen.list(query);
   float least = -kInfinity<float>;
   if (is_served && count > screen.witnesses + screen.witnesses / 4 + 2) {
+    const auto score = [&](uint32_t n) { return list[n].score; };
     float best[4 * PerLane];
-    const float limit = screen.limit(probe, count, [&](uint32_t n) { return list[n].score; }, best);
-    least = least_score(limit, probe.square);
+    least = least_score(
+        Long ? screen.long_limit(probe, count, score) : screen.limit(probe, count, score, best),
+        probe.square);
   }
   const bool finite = probe.span.size() > 0;
   Shortlist<T> space(search, own, is_served ? screen.positions : nullptr, list, count, least,
                      space_memory);
-  collect_warp<T, PerLane>(
-      space, probe.span, Nearest<T>{}, finite, row.length, finite && search.self == Self::kFirst,
-      search.excluded(row.query), list_memory,
-      [&](uint32_t rank, Key<T> key) { output.write(search, row, rank, key); });
+  if constexpr (Long) {
+    // The ids replace places that the space has already read.
+    T* sums = static_cast<T*>(screen.sums) + size_t{query} * screen.capacity;
+    uint32_t kept = 0;
+    space.template start<false>({}, true);
+    for (Span tile; (tile = space.next(nullptr, 0)).size() > 0; kept += tile.size()) {
+      const Pair<T> pair = space.own_pair(tile);
+      if (lane() < tile.size())
+        sums[kept + lane()] = pair.distance, list[kept + lane()].place = pair.id;
+    }
+    __syncwarp();
+    StoredSums stored(sums, kept, [&](uint32_t n) { return list[n].place; });
+    collect_row<T, PerLane>(search, output, row, stored, probe.span, finite, list_memory);
+  } else {
+    collect_row<T, PerLane>(search, output, row, space, probe.span, finite, list_memory);
+  }
 }
 
 }  // namespace
@@ -163,9 +179,10 @@ void rank(const Search& search, const Screen& screen, const Output& output, Stre
     launch_as(Start::kEarly, screen.witnesses <= 64 ? rescan_kernel<T, 2> : rescan_kernel<T, 8>,
               kResidentWarps * current_device().multiprocessors, kWarp, stream, without_ids,
               screen);
-    const auto kernel = search.k <= 32   ? rank_kernel<T, 1>
-                        : search.k <= 64 ? rank_kernel<T, 2>
-                                         : rank_kernel<T, 8>;
+    const auto kernel = search.k <= 32            ? rank_kernel<T, 1>
+                        : search.k <= 64          ? rank_kernel<T, 2>
+                        : search.k <= kMostOfPass ? rank_kernel<T, 8>
+                                                  : rank_kernel<T, 8, true>;
     launch_as(Start::kEarly, kernel, screen.round.size(), kWarp, stream, search, screen, output);
   });
 }

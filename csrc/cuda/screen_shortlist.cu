@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   }
 }
 
-// A team of `Lanes` lanes takes a query.
+// A team of `Lanes` lanes takes a query. With no `Groups`, it is a warp, and forms none.
 template <int Groups, int Lanes>
 __global__ void __launch_bounds__(kLimitThreads)
     limit_kernel(const __grid_constant__ Screen screen) {
@@ -101,18 +101,24 @@ __global__ void __launch_bounds__(kLimitThreads)
   const Probe probe = screen.probes[query];
   const float* groups = reinterpret_cast<const float*>(screen.list(query));
   const uint32_t count = screen.parts * kPartGroups;
-  float best[Groups];
-  const float limit =
-      screen.limit<Lanes>(probe, count, [&](uint32_t n) { return groups[n]; }, best);
-  const float least = least_score(limit, probe.square);
-
+  const auto score = [&](uint32_t n) { return groups[n]; };
   // The share of groups that reach the limit tells of a list that would overflow.
   uint32_t reaching = 0;
+  float limit, least;
+  if constexpr (Groups > 0) {
+    float best[Groups];
+    limit = screen.limit<Lanes>(probe, count, score, best);
+    least = least_score(limit, probe.square);
 #pragma unroll
-  for (float score : best) reaching += score >= least;
+    for (float own : best) reaching += own >= least;
+  } else {
+    limit = screen.long_limit(probe, count, score);
+    least = least_score(limit, probe.square);
+    for (uint32_t n = lane(); n < count; n += kWarp) reaching += score(n) >= least;
+  }
   reaching = reduce_lanes<Lanes>(reaching, [](uint32_t a, uint32_t b) { return a + b; });
   if (lane() % Lanes > 0) return;
-  const float all = lesser<uint32_t>(count, Groups * Lanes);
+  const float all = Groups > 0 ? lesser<uint32_t>(count, Groups * Lanes) : count;
   const float expected = all * screen.stride * __logf(all / (all - reaching));
   const bool is_sifted = is_finite(limit) && expected < screen.capacity;
   const bool is_served = is_sifted || probe.span.size() == 0;
@@ -202,6 +208,8 @@ void shortlist(const Screen& screen, Stream stream) {
     find_limits(limit_kernel<16, 4>, 4);
   } else if (3 * screen.witnesses <= 128 && screen.parts <= 16) {
     find_limits(limit_kernel<16, 8>, 8);
+  } else if (screen.witnesses > 512) {
+    find_limits(limit_kernel<0, kWarp>, kWarp);
   } else {
     find_limits(screen.witnesses <= 80 ? limit_kernel<8, kWarp> : limit_kernel<32, kWarp>, kWarp);
   }

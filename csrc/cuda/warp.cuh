@@ -82,30 +82,36 @@ __device__ __forceinline__ uint32_t warp_sum(uint32_t value) {
 
 // The `wanted`-th least of the values of each aligned team of `Lanes` lanes. If each is the least
 // of a group, that bounds the `wanted`-th least of all, and with three groups to each one wanted,
-// closely.
-template <int Lanes = kWarp, class Unsigned, int Each>
-__device__ __forceinline__ Unsigned warp_kth(const Unsigned (&values)[Each], uint32_t wanted) {
+// closely. `each(take)` calls `take` with each of the lane's values.
+template <class Unsigned, int Lanes = kWarp, class Each>
+__device__ __forceinline__ Unsigned warp_kth_of(Each each, uint32_t wanted) {
   const auto greatest = [&](Unsigned value) {
     return Lanes == kWarp
                ? warp_max(value)
                : reduce_lanes<Lanes>(value, [](auto a, auto b) { return greater(a, b); });
   };
-  Unsigned low = values[0], high = values[0], found = 0;
-#pragma unroll
-  for (Unsigned value : values) low = lesser(low, value), high = greater(high, value);
+  Unsigned low = ~Unsigned{}, high = 0, found = 0;
+  each([&](Unsigned value) { low = lesser(low, value), high = greater(high, value); });
   const Unsigned bound = bisect(
       Unsigned(~greatest(~low)), greatest(high), wanted,
       [&](Unsigned middle) {
         uint32_t count = 0;
-#pragma unroll
-        for (Unsigned value : values) count += value <= middle;
+        each([&](Unsigned value) { count += value <= middle; });
         return Lanes == kWarp ? warp_sum(count)
                               : reduce_lanes<Lanes>(count, [](auto a, auto b) { return a + b; });
       },
       [](bool open) { return Lanes == kWarp ? open : any_lane(open); });
-#pragma unroll
-  for (Unsigned value : values) found = value <= bound ? greater(found, value) : found;
+  each([&](Unsigned value) { found = value <= bound ? greater(found, value) : found; });
   return greatest(found);
+}
+
+template <int Lanes = kWarp, class Unsigned, int Count>
+__device__ __forceinline__ Unsigned warp_kth(const Unsigned (&values)[Count], uint32_t wanted) {
+  const auto each = [&](auto take) {
+#pragma unroll
+    for (Unsigned value : values) take(value);
+  };
+  return warp_kth_of<Unsigned, Lanes>(each, wanted);
 }
 
 // Calls `body(lane)` in every lane, for each of `lanes` in turn.

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/network.h"
-#include "cuda/space.cuh"
+#include "cuda/goal.cuh"
 
 namespace pyg_knn {
 
@@ -132,6 +132,17 @@ __device__ __forceinline__ void collect_warp(Space& space, Span span, const Goal
     list.drain(count, [&](uint32_t rank, Key<T> key) { write(first + rank, key); });
     found = worst;
   }
+}
+
+// Finds and writes a row of a kNN search.
+template <class T, int PerLane, class Space>
+__device__ __forceinline__ void collect_row(const Search& search, const Output& output, Row row,
+                                            Space& space, Span span, bool is_finite,
+                                            Key<T>* memory) {
+  collect_warp<T, PerLane>(
+      space, span, Nearest<T>{}, is_finite, row.length, is_finite && search.self == Self::kFirst,
+      search.excluded(row.query), memory,
+      [&](uint32_t rank, Key<T> key) { output.write(search, row, rank, key); });
 }
 
 }  // namespace pyg_knn

@@ -13,8 +13,8 @@ from pyg_knn.ops import checks, memory
 from pyg_knn.ops.cloud import Cloud, address
 from pyg_knn.ops.survey import Survey, run_survey
 
-# Tests and benchmarks set this to a Path of csrc/core/backend.h: (tree, shared, screen).
-forced_path: tuple[bool, bool, bool] | None = None
+# Tests and benchmarks set this to a Path of csrc/core/backend.h: (tree, shared, screen, stored).
+forced_path: tuple[bool, bool, bool, bool] | None = None
 
 
 class Self(IntEnum):
