@@ -59,7 +59,9 @@ class Selector {
     move_first<true>(keys.data(), keys.size(), row.wanted);
     for (uint32_t slot = 0; slot < row.wanted; ++slot)
       row.write(selection_, slot, Key<U>(keys[slot]).index());
-    for (uint32_t slot = row.wanted; slot < selection_.k; ++slot) row.write(selection_, slot, 0);
+    const int64_t first = row.number * selection_.k + row.wanted;
+    std::fill_n(static_cast<Raw*>(selection_.best) + first, selection_.k - row.wanted, 0);
+    std::fill_n(selection_.indices + first, selection_.k - row.wanted, -1);
   }
 
  private:
@@ -91,14 +93,18 @@ void select(const Selection& s) {
   const auto is_long = [&](const SelectedRow<Raw>& row) {
     return threads > 1 && row.size > values / threads && row.size / threads > 16 * size_t{s.k};
   };
-  constexpr int64_t kValuesOfTask = 8192, kMostPassWork = 128;
+  constexpr int64_t kValuesOfTask = 8192, kMostPassWork = 128, kMostPasses = 16;
+  prefer_huge_pages(s.best, s.rows * s.k * sizeof(Raw));
+  prefer_huge_pages(s.indices, s.rows * s.k * sizeof(int64_t));
   run_workers(
       s.rows, threads,
       [&](Tasks& tasks) {
         Selector<Raw> selector(s);
         tasks.each([&](int64_t number) {
           const SelectedRow<Raw> row(s, number);
-          if (uint64_t{row.size} * s.k <= kMostPassWork) return row.select_by_passes(s);
+          if (s.k <= kMostPasses && uint64_t{row.size} * s.k <= kMostPassWork) {
+            return row.select_by_passes(s);
+          }
           if (is_long(row)) return;
           selector.collect(row, {0, row.size});
           selector.write(row);
