@@ -24,6 +24,7 @@ from pyg_knn.ops.reduce import PEAK, TOTAL, reduce_kernel
 
 # In the order of Rule in csrc/core/reduction.h. The operator takes the first three.
 COPY, TO_WINNER, ADD, _SOFTMAX, _LOG_SOFTMAX = range(5)
+_LEAST_UNWIDENED = 2**17  # results
 
 
 def _run(
@@ -80,7 +81,13 @@ def spread_kernel(
     else:
         groups = as_index("index", groups, device, rows)
         rows = groups.numel()
-    if rule == COPY and src.dtype in SMALL_INTEGERS and count:  # spares widening them
+    # This spares widening them, but with a ptr it takes more launches.
+    if (
+        rule == COPY
+        and src.dtype in SMALL_INTEGERS
+        and count
+        and (not is_ptr or src.numel() // count * rows >= _LEAST_UNWIDENED)
+    ):
         if is_ptr:  # counted from the zero row, since rows of no group get 0
             places = torch.arange(-count, 0, device=device)
             groups = _run(backend, COPY, places, None, None, None, groups, True, 0, rows).add_(
