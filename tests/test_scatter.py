@@ -62,6 +62,15 @@ def test_degrees_and_widths(kernel_device, spread, width):
             check(kernel_device, src, index, 0, 700, reduce, ptr_of(index, 700))
 
 
+@pytest.mark.parametrize(("groups", "width"), [(30_011, 37), (9_001, 131), (600_001, 1)])
+@pytest.mark.parametrize("spread", ["even", "skewed"])
+def test_degrees_of_about_one(kernel_device, spread, groups, width):
+    for order, reduce in [("sorted", "max"), ("random", "mean")]:
+        index = draw_index(groups + 99, groups, spread, order)
+        check(kernel_device, draw_values((len(index), width), reduce), index, 0, groups, reduce)
+    check(kernel_device, draw_values((2, len(index), width), "sum"), index, 1, groups, "sum")
+
+
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_types(kernel_device, reduce, dtype):

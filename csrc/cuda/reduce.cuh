@@ -260,7 +260,11 @@ __global__ void __launch_bounds__(kReduceThreads, resident_blocks(sizeof(Wide<T>
   if (block < schedule.long_blocks) {
     work.reduce_long_groups(block, pieces);
   } else {
-    work.reduce_short_groups(block - schedule.long_blocks);
+    const uint32_t turns = Size == 1 ? schedule.turns : 1;
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < turns; ++turn) {
+      work.reduce_short_groups((block - schedule.long_blocks) * turns + turn);
+    }
   }
 }
 

@@ -12,6 +12,7 @@ inline constexpr int kMostGatheredPacks = 8;
 inline constexpr int kMostLongBlocks = 1024;
 inline constexpr int kLeastStretchValues = 16384;
 inline constexpr int kIndirectLoads = 4;
+inline constexpr int kMostTurns = 8, kBlocksOfTurn = 4096;
 static_assert(kReduceThreads / kMostTilePacks > 2, "merge_lanes needs it");
 
 // For each thread: as many as its registers hold.
@@ -29,6 +30,7 @@ struct Schedule {
   bool tile_by_tile;
   int team_shift = 0;  // a team has 2^this lanes
   uint32_t lanes;
+  uint32_t turns = 1;    // short groups that a team takes one after another
   uint32_t stretch;      // a multiple of longest()
   uint32_t stretches;    // for each outer index
   uint32_t long_blocks;  // for each tile
@@ -50,7 +52,12 @@ struct Schedule {
     stretch = round_up(ceil_div(rows + 1, cuts), longest());
     stretches = rows > longest() ? ceil_div(rows, stretch) : 0;
     long_blocks = stretches * r.outer;
-    blocks = long_blocks + ceil_div(r.outer * groups, lanes >> team_shift);
+    const int64_t sets = ceil_div(r.outer * groups, lanes >> team_shift);
+    // A thread with only a few values to read would take longer to start than to work.
+    if (pack_size == 1 && rows < 8 * groups) {
+      turns = lesser<int64_t>(ceil_div(sets * tiles.count, kBlocksOfTurn), kMostTurns);
+    }
+    blocks = long_blocks + ceil_div(sets, turns);
   }
 
   // Of the short groups. So a long one has a position that is a multiple of it.
