@@ -91,6 +91,10 @@ class Tree {
  private:
   // Cuts through the middle can nest as deep as the exponent range. Past this they take the median.
   static constexpr int kDeepestMiddleCut = 48;
+  // A short leaf costs as much as a full one. Past a few dimensions that outweighs round cells, so
+  // the last cuts fill the leaves.
+  static constexpr int kLeastFilledDim = 5;
+  static constexpr uint32_t kLargestFilled = 8 * kLeaf;
 
   int width() const { return round_up(dim(), kChunk); }
   T* row(bool side, uint32_t i) const { return rows_[side].get() + int64_t{i} * width(); }
@@ -166,15 +170,16 @@ class Tree {
     return first;
   }
 
-  uint32_t cut_at_median(Node& node) const {
+  // The first child gets `count` points.
+  uint32_t cut_at_rank(Node& node, uint32_t count) const {
     std::vector<std::pair<T, uint32_t>> keys(node.size);
     for (uint32_t i = 0; i < node.size; ++i) {
       keys[i] = {row(node.side, node.begin + i)[node.axis], ids(node)[i]};
     }
-    const auto median = keys.begin() + node.size / 2;
-    std::nth_element(keys.begin(), median, keys.end());
-    node.cut = median->first;
-    return partition(node, [axis = node.axis, key = *median](const T* point, uint32_t id) {
+    const auto next = keys.begin() + count;
+    std::nth_element(keys.begin(), next, keys.end());
+    node.cut = next->first;
+    return partition(node, [axis = node.axis, key = *next](const T* point, uint32_t id) {
       return std::pair(point[axis], id) < key;
     });
   }
@@ -184,11 +189,14 @@ class Tree {
     for (int c = 1; c < dim(); ++c) node.axis = extent(c) > extent(node.axis) ? c : node.axis;
     const T low = node.low()[node.axis], high = node.high()[node.axis];
     if (low == high) {
-      const uint32_t first = cut_at_median(node);
+      const uint32_t first = cut_at_rank(node, node.size / 2);
       node.cut = kInfinity<T>;  // among equal points, every query wants the low indices first
       return first;
     }
-    if (node.depth > kDeepestMiddleCut) return cut_at_median(node);
+    if (node.depth > kDeepestMiddleCut) return cut_at_rank(node, node.size / 2);
+    if (dim() >= kLeastFilledDim && node.size <= kLargestFilled) {
+      return cut_at_rank(node, round_up(node.size / 2, kLeaf));
+    }
     const T middle = low / 2 + high / 2;
     node.cut = low <= middle && middle < high ? middle : low;
     return partition(node, [axis = node.axis, cut = node.cut](const T* point, uint32_t) {
