@@ -165,6 +165,8 @@ def forced(path: str) -> Entry:
     def entry(points: Tensor, case: Case) -> Contender | None:
         if path == "tree" and points.is_cuda and case.dim > 8:
             return None
+        if path == "stored" and points.is_cpu:
+            return None
         contender = function(points, case)
 
         def run() -> Tensor:
