@@ -165,12 +165,13 @@ def forced(path: str) -> Entry:
     def entry(points: Tensor, case: Case) -> Contender | None:
         if path == "tree" and points.is_cuda and case.dim > 8:
             return None
-        if path == "stored" and points.is_cpu:
+        is_stored = path.startswith("stored")
+        if is_stored and points.is_cpu:
             return None
         contender = function(points, case)
 
         def run() -> Tensor:
-            search.forced_path = (path == "tree", True, path == "screen", path == "stored")
+            search.forced_path = (path == "tree", path != "stored", path == "screen", is_stored)
             try:
                 return contender.run()
             finally:
@@ -191,8 +192,9 @@ WIDE_FAMILY = Family(
     {"cpu": [pykdtree, faiss, _torch, pyg_lib], "cuda": [pykeops, flashlib, _torch, pyg_lib]},
     check,
 )
+PATHS = ("tree", "scan", "stored", "stored_blocks", "screen")
 PATHS_FAMILY = Family(
-    {"knn_graph": function} | {path: forced(path) for path in ("tree", "scan", "stored", "screen")},
+    {"knn_graph": function} | {path: forced(path) for path in PATHS},
     {"cpu": [], "cuda": []},
     check,
 )

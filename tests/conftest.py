@@ -57,12 +57,15 @@ def path_device(request, monkeypatch):
     return use_path(request, monkeypatch)
 
 
-STORED = pytest.param(
-    ("cuda", (False, True, False, True)), id="cuda-stored", marks=pytest.mark.cuda
-)
+STORED = [
+    pytest.param(
+        ("cuda", (False, shared, False, True)), id=f"cuda-stored-{team}", marks=pytest.mark.cuda
+    )
+    for team, shared in {"blocks": True, "warps": False}.items()
+]
 
 
-@pytest.fixture(params=[*all_paths(["scan", "tree", "screen"]), STORED])
+@pytest.fixture(params=[*all_paths(["scan", "tree", "screen"]), *STORED])
 def knn_device(request, monkeypatch):
     """The same with the screen and the stored scan, which only kNN has."""
     return use_path(request, monkeypatch)

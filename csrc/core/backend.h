@@ -21,7 +21,9 @@ struct Path {
   bool tree;            // walk a tree, or else scan every point
   bool shared;          // on CUDA, 32 queries share a warp's traversal, or else each has a warp
   bool screen = false;  // for kNN, core/screen.h serves the queries that it can
-  bool stored = false;  // for kNN on CUDA, the scan is that of cuda/stored_scan.cuh
+  // For kNN on CUDA, the scan is that of cuda/stored_scan.cuh. If `shared`, a block selects each
+  // row.
+  bool stored = false;
 };
 
 // Of a Search, a Tiling or a Sampling. On CUDA, the survey reaches the host through `mailbox`:

@@ -79,6 +79,11 @@ class BlockSelect {
     return gathered_;
   }
 
+  // The most keys that `sort` takes in as many steps.
+  static __device__ __forceinline__ uint32_t as_quick_to_sort(uint32_t count) {
+    return 1u << (32 - __clz(greater(count, 64u) - 1));
+  }
+
   // The first `count` of `keys`, by a bitonic network whose further keys would sort last.
   __device__ __forceinline__ void sort(uint32_t count) {
     for (uint32_t half = 1; half < count; half *= 2) {

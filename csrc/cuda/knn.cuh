@@ -9,6 +9,10 @@ constexpr uint32_t most_lane_slots(bool is_double, bool is_euclid) {
   return is_double || !is_euclid ? 32 : 64;
 }
 
+inline bool fits_lanes(const Search& search) {
+  return search.k <= most_lane_slots(search.is_double, search.p == 2);
+}
+
 // The longest row that a warp finds in one pass.
 inline constexpr uint32_t kMostOfPass = 256;
 

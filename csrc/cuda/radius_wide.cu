@@ -5,7 +5,7 @@
 // Under a cap, marking stops once a row is full, so its bits are valid only as far as it needs
 // them.
 #include "cuda/radius_output.cuh"
-#include "cuda/tiles.cuh"
+#include "cuda/strips.cuh"
 
 namespace pyg_knn {
 namespace {
@@ -36,42 +36,26 @@ __device__ __noinline__ bool settles(const RadiusTask& task, uint32_t query, uin
                                          {sum, s.x.id(position)});
 }
 
-// The `splits` blocks of a run of queries take turns at the tiles of their examples' points.
 template <class T, int Each>
 __global__ void __launch_bounds__(kThreads, 2)
-    mark_kernel(const __grid_constant__ RadiusTask task, Marks marks, uint32_t splits,
+    mark_kernel(const __grid_constant__ RadiusTask task, Marks marks, Strips strips,
                 Counting counting) {
-  __shared__ Span spans[kSide<Each>];
   __shared__ Ball<T> balls[kSide<Each>];
   const Search& search = task.search;
-  const uint32_t top = marks.round.begin + blockIdx.x / splits * kSide<Each>;
-  const uint32_t rows = lesser<uint32_t>(marks.round.end - top, kSide<Each>);
+  const Strip<T, Each> strip(search, strips);
+  const uint32_t top = strip.top, rows = strip.rows, first_row = strip.first_row;
   if (threadIdx.x < rows) {
-    const uint32_t query = top + threadIdx.x;
-    spans[threadIdx.x] = search.x.span_of(search.y.example_at(query));
-    balls[threadIdx.x] = Ball<T>::template of<false>(search, task.reach, search.y.id(query), 0, {});
+    balls[threadIdx.x] =
+        Ball<T>::template of<false>(search, task.reach, search.y.id(top + threadIdx.x), 0, {});
   }
   if (__syncthreads_or(is_past_limit(counting))) return;
 
   // Lane i keeps the books of the warp's row i.
-  const uint32_t first_row = tiles::first_row_of_warp<Each>(), own = first_row + lane();
-  const Span span = lane() < kOwn<Each> && own < rows ? spans[own] : Span{};
+  const uint32_t own = first_row + lane(), end = strip.points.end;
+  const Span span = strip.span;
   uint32_t found = 0;
-  // The last queries may be of examples that the points lack, whose spans are at zero.
-  uint32_t end = 0;
-  for (uint32_t i = lane(); i < rows; i += kWarp) end = greater(end, spans[i].end);
-  end = ~warp_min(~end);
-  for (int64_t left = spans[0].begin / kWarp * kWarp + int64_t{blockIdx.x % splits} * kSide<Each>;
-       left < end; left += int64_t{splits} * kSide<Each>) {
-    const bool wants_more = found < search.k && left < span.end;
-    if (!__syncthreads_or(wants_more)) return;
-    const bool is_idle = !any_lane(wants_more && span.begin < left + kSide<Each>);
-    T sums[kOwn<Each>][Each] = {};
-    tiles::add_sums<T, Each>(sums, search.y.row<T>(top, search.dim), rows,
-                             search.x.row<T>(left, search.dim), end - left, search.dim, is_idle,
-                             Euclid{});
-    if (is_idle) continue;
-
+  const auto wants_more = [&] { return found < search.k; };
+  strip.each_tile(Euclid{}, wants_more, [&](int64_t left, const auto& sums) {
     uint32_t words[Each] = {};
 #pragma unroll
     for (int i = 0; i < kOwn<Each>; ++i) {
@@ -101,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       marks.at(top + own, span, first) = word;
       found += __popc(word);
     }
-  }
+  });
 }
 
 // Gives each lane a word of the row, 32 at a time, until `count = take(first position, word,
@@ -172,8 +156,8 @@ class WideRadiusSearch : public RadiusSearch {
                    Stream stream)
       : RadiusSearch(search, reach),
         stream_(static_cast<cudaStream_t>(stream)),
-        has_large_tiles_(!search.is_double && pairs >= kPairsForLargeTiles &&
-                         pairs / greater(search.x.size, search.y.size) >= 4 * kSide<4>) {
+        largest_(largest),
+        tile_size_(tile_size(search, pairs)) {
     marks_.pitch = largest / kWarp + 2;
     most_queries_ = lesser<size_t>(search.y.size, greater<size_t>(kMostWords / marks_.pitch, 1));
     scratch_bytes_ = lay_out(nullptr);
@@ -202,8 +186,7 @@ class WideRadiusSearch : public RadiusSearch {
   }
 
  private:
-  static constexpr size_t kMostWords = 1 << 27, kPairsForLargeTiles = 1 << 24;
-  static constexpr int kEnoughBlocks = 4096;
+  static constexpr size_t kMostWords = 1 << 27;
 
   size_t lay_out(void* scratch) {
     Arena arena(scratch);
@@ -222,23 +205,19 @@ class WideRadiusSearch : public RadiusSearch {
           marks_.round.size() == search_.y.size && marked_with_ == reach_.farthest;
       marks_.round = round, marked_with_ = reach_.farthest;
       if (!is_at_hand) {
-        const int side = has_large_tiles_ ? kSide<4> : kSide<2>;
-        const int64_t runs = ceil_div(round.size(), side);
-        const int64_t splits = lesser(
-            ceil_div(kEnoughBlocks, runs),
-            ceil_div(search_.x.size, runs * side) + ceil_div(marks_.pitch * int64_t{kWarp}, side));
-        const auto kernel = search_.is_double  ? mark_kernel<double, 2>
-                            : has_large_tiles_ ? mark_kernel<float, 4>
-                                               : mark_kernel<float, 2>;
-        launch(kernel, runs * splits, kThreads, stream_, RadiusTask{search_, {}, reach_}, marks_,
-               splits, counting);
+        const Strips strips(search_, round, largest_, tile_size_);
+        with_tile_size(search_, tile_size_, [&](auto scalar, auto each) {
+          launch(mark_kernel<decltype(scalar), each>, strips.blocks, kThreads, stream_,
+                 RadiusTask{search_, {}, reach_}, marks_, strips, counting);
+        });
       }
       read(ceil_div(round.size(), kThreads / kWarp));
     }
   }
 
   const cudaStream_t stream_;
-  const bool has_large_tiles_;
+  const uint32_t largest_;
+  const int tile_size_;
   uint32_t most_queries_;
   size_t scratch_bytes_;
   RowLayout layout_;

@@ -203,9 +203,7 @@ __global__ void __launch_bounds__(kSelectThreads)
   if (plan.merges && plan.samples && has_survivors) return;
   Key<U>* survivors = plan.survivors + number * plan.capacity;
   const auto choose = [&](uint32_t count, auto key_at) {
-    // The network takes no more steps for these.
-    const uint32_t most =
-        plan.merges ? row.wanted : 1u << (32 - __clz(greater(row.wanted, 64u) - 1));
+    const uint32_t most = plan.merges ? row.wanted : block.as_quick_to_sort(row.wanted);
     const Key<U> last = block.bound(count, row.wanted, most, key_at);
     return block.gather(count, last, key_at, [&](uint32_t slot, Key<U> key) {
       plan.merges ? survivors[slot] = key : block.keys[slot] = key;

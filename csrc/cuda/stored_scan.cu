@@ -1,9 +1,8 @@
 #include "cuda/stored_scan.cuh"
 
-#include "cuda/goal.cuh"
-#include "cuda/lane_query.cuh"
-#include "cuda/start.cuh"
+#include "cuda/block_select.cuh"
 #include "cuda/stored_sums.cuh"
+#include "cuda/strips.cuh"
 #include "cuda/warp_list.cuh"
 
 namespace pyg_knn {
@@ -14,42 +13,45 @@ __device__ __forceinline__ T* sums_of(const StoredScan& scan, uint32_t query) {
   return static_cast<T*>(scan.sums) + size_t{query} * scan.pitch;
 }
 
-// A part is `length` points of each example. Neighbouring blocks share it, and so the cache.
-template <class T, class Order>
-__global__ void __launch_bounds__(kWarp)
-    store_kernel(const __grid_constant__ Search search, StoredScan scan, Span round,
-                 uint32_t length) {
-  using S = Space<T, 0, Order>;
-  __shared__ typename S::Shared space_memory;
-  const uint32_t runs = (round.size() + kWarp - 1) / kWarp, skipped = blockIdx.x / runs * length;
-  const uint32_t query = blockIdx.x % runs * kWarp + lane();
-  const uint32_t position = lesser(round.begin + query, round.end - 1);
-  const int64_t example = search.y.example_at(position);
-  Span part = search.x.span_of(example);
-  part.begin += lesser(skipped, part.size());
-  part.end = part.begin + lesser(length, part.size());
-
-  S space(search, Tree{}, position, space_memory);
-  LaneQuery{query < round.size(), position, example, part}.each_example(
-      space, true, [&](bool active) {
-        auto* target = reinterpret_cast<Chunk<T>*>(sums_of<T>(scan, query) + skipped);
-        const auto store = [&](auto pair) {
+// A point that is not finite gets NaN.
+template <class T, int Each, class Metric>
+__global__ void __launch_bounds__(tiles::kThreads, 2)
+    store_kernel(const __grid_constant__ Search search, StoredScan scan, Strips strips,
+                 Metric metric) {
+  const Strip<T, Each> strip(search, strips);
+  const uint32_t first_query = strip.top + strip.first_row;
+  const auto wants_more = [] { return true; };
+  strip.each_tile(metric, wants_more, [&](int64_t left, auto& sums) {
 #pragma unroll
-          for (int first = 0; first < kPairStep; first += kChunkSize<T>) {
-            Chunk<T> chunk;
+    for (int j = 0; j < Each; ++j) {
+      const int64_t position = left + j * kWarp + lane();
+      // Where coordinates are counted, an infinite one leaves no trace in the sum.
+      const bool is_suspect = !(sums[0][j] < kInfinity<T>) || std::is_same_v<Metric, Hamming>;
+      if (is_suspect && position < strip.points.end &&
+          any_non_finite(search.x.row<T>(position, search.dim), search.dim, {0, 1})) {
 #pragma unroll
-            for (int n = 0; n < kChunkSize<T>; ++n) chunk.at[n] = pair(first + n).distance;
-            if (active) *target++ = chunk;
-          }
-        };
-        space.each_step(nullptr, 0, true, [] { return true; }, store);
-      });
+        for (auto& row : sums) row[j] = kNaN<T>;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < strip.kOwn; ++i) {
+      const Span span{from_lane(strip.span.begin, i), from_lane(strip.span.end, i)};
+      if (span.size() == 0) continue;
+      const T first = search.cosine ? *search.y.row<T>(first_query + i, search.dim) : 0;
+      T* target = sums_of<T>(scan, first_query + i - strips.round.begin);
+#pragma unroll
+      for (int j = 0; j < Each; ++j) {
+        const uint32_t n = left + j * kWarp + lane() - span.begin;
+        if (n < span.size()) target[n] = search.cosine ? cosine_sum(sums[i][j], first) : sums[i][j];
+      }
+    }
+  });
 }
 
 template <class T, int PerLane>
 __global__ void __launch_bounds__(kWarp)
-    select_kernel(const __grid_constant__ Search search, StoredScan scan, Span round,
-                  const __grid_constant__ Output output) {
+    warp_row_kernel(const __grid_constant__ Search search, StoredScan scan, Span round,
+                    const __grid_constant__ Output output) {
   __shared__ Key<T> list_memory[WarpList<T, PerLane>::kSharedKeys];
   const uint32_t position = round.begin + blockIdx.x;
   const Row row = output.row(search, search.y.id(position));
@@ -61,7 +63,45 @@ __global__ void __launch_bounds__(kWarp)
   collect_row<T, PerLane>(search, output, row, space, span, finite, list_memory);
 }
 
+// A rank is one more than the bits of a sum, which leaves zero for a query that comes first.
+template <class T>
+__global__ void __launch_bounds__(kSelectThreads)
+    block_row_kernel(const __grid_constant__ Search search, StoredScan scan, Span round,
+                     const __grid_constant__ Output output) {
+  using U = Bits<T>;
+  __shared__ BlockSelect<U> block;
+  const uint32_t position = round.begin + blockIdx.x;
+  const Row row = output.row(search, search.y.id(position));
+  if (row.length == 0) return;
+  const Span span = warp_span_of(search.x, search.y.example_at(position));
+  const bool finite = !__syncthreads_or(any_non_finite(search.y.row<T>(position, search.dim),
+                                                       search.dim, {threadIdx.x, kSelectThreads}));
+  const T* sums = sums_of<T>(scan, blockIdx.x);
+  const uint32_t excluded = search.excluded(row.query);
+  const U own_rank = search.self == Self::kFirst ? 0 : kLargest<U>;
+  const auto key_at = [&](uint32_t n) -> Key<U> {
+    const uint32_t id = search.x.id(span.begin + n);
+    const T sum = sums[n];
+    return {id == excluded ? own_rank : sum == sum ? bit_cast<U>(sum) + 1 : kLargest<U>, id};
+  };
+  const uint32_t count = finite ? span.size() : 0;
+  const Key<U> last = block.bound(count, row.length, block.as_quick_to_sort(row.length), key_at);
+  const uint32_t chosen =
+      block.gather(count, last, key_at, [&](uint32_t slot, Key<U> key) { block.keys[slot] = key; });
+  block.sort(chosen);
+  for (uint32_t rank = threadIdx.x; rank < row.length; rank += kSelectThreads) {
+    const Key<U> key = rank < chosen ? block.keys[rank] : no_key<U>();
+    const T sum = bit_cast<T>(greater<U>(key.distance(), 1) - 1);
+    output.write(search, row, rank, sum == sum ? Key<T>{sum, key.index()} : no_key<T>());
+  }
+}
+
 }  // namespace
+
+bool StoredScan::fits_block(const Search& search) {
+  return search.k <=
+         (search.is_double ? BlockSelect<uint64_t>::kRoom : BlockSelect<uint32_t>::kRoom);
+}
 
 StoredScan::StoredScan(const Search& search, uint32_t largest, Arena& arena)
     : pitch(round_up(greater(largest, 1u), kWarp)) {
@@ -71,20 +111,26 @@ StoredScan::StoredScan(const Search& search, uint32_t largest, Arena& arena)
   sums = arena.take<char>(most_queries * query_bytes);
 }
 
-void StoredScan::run(const Search& search, const Output& output, Stream stream) const {
-  constexpr int64_t kWarpsOfMultiprocessor = 256;  // many times what it holds, so that none is late
-  const int64_t parts = ceil_div(kWarpsOfMultiprocessor * current_device().multiprocessors,
-                                 ceil_div(most_queries, kWarp));
-  const uint32_t length = round_up(ceil_div(pitch, parts), kWarp);
-  with_scalar(search.is_double, [&](auto scalar) {
+void StoredScan::run(const Search& search, bool in_blocks, const Output& output,
+                     Stream stream) const {
+  // Other orders are rare, and each size of tile costs compile time.
+  const int size = search.p == 2 ? tile_size(search, uint64_t{search.y.size} * pitch) : 1;
+  in_blocks &= fits_block(search);
+  with_tile_size(search, size, [&](auto scalar, auto each) {
     using T = decltype(scalar);
+    using Order = std::conditional_t<each == 1, AnyOrder, OnlyEuclid>;
+    const auto row_kernel = in_blocks        ? block_row_kernel<T>
+                            : search.k <= 64 ? warp_row_kernel<T, 2>
+                                             : warp_row_kernel<T, 8>;
     for (uint32_t first = 0; first < search.y.size; first += most_queries) {
       const Span round{first, lesser(first + most_queries, search.y.size)};
-      launch(search.p == 2 ? store_kernel<T, OnlyEuclid> : store_kernel<T, AnyOrder>,
-             ceil_div(round.size(), kWarp) * ceil_div(pitch, length), kWarp, stream, search, *this,
-             round, length);
-      launch(search.k <= 64 ? select_kernel<T, 2> : select_kernel<T, 8>, round.size(), kWarp,
-             stream, search, *this, round, output);
+      const Strips strips(search, round, pitch, each);
+      Order{search.p}.template with<T>([&](auto metric) {
+        launch(store_kernel<T, decltype(each)::value, decltype(metric)>, strips.blocks,
+               tiles::kThreads, stream, search, *this, strips, metric);
+      });
+      launch(row_kernel, round.size(), in_blocks ? kSelectThreads : kWarp, stream, search, *this,
+             round, output);
     }
   });
 }

@@ -1,7 +1,6 @@
-// A scan in two steps, for one round of queries at a time. Warps that each take 32 queries and a
-// part of their points store the exact sums, and then a warp for each query selects from them.
-// It shares each point among 32 queries however long the rows are, and spreads a few queries over
-// the whole GPU.
+// A scan in two steps, for one round of queries at a time. Register tiles store the exact sums, and
+// then a warp or a block for each query selects from them. It shares each point among many queries
+// however long the rows are, and spreads a few queries over the whole GPU.
 #pragma once
 
 #include "core/search.h"
@@ -16,7 +15,10 @@ struct StoredScan {
 
   StoredScan(const Search& search, uint32_t largest, Arena& arena);
 
-  void run(const Search& search, const Output& output, Stream stream) const;
+  // Whether a block can sort a row. If not, warps select whatever `in_blocks` says.
+  static bool fits_block(const Search& search);
+
+  void run(const Search& search, bool in_blocks, const Output& output, Stream stream) const;
 };
 
 }  // namespace pyg_knn
