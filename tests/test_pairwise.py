@@ -108,6 +108,32 @@ def test_gradients_of_near_and_far_pairs(device, offset, dtype):
         )
 
 
+@pytest.mark.parametrize(("rows", "columns", "dim"), [(150, 20_000, 64), (700, 333, 45)])
+def test_gradients_of_far_pairs_do_not_drift(device, rows, columns, dim):
+    """All terms of a sum have one sign, so any bias in their rounding adds up."""
+    a, b = torch.rand(rows, dim) + 1, -torch.rand(columns, dim)
+    weights = torch.rand(rows, columns)
+    found, expected = (
+        torch.autograd.grad(function(*inputs), inputs, weights.to(inputs[0]))
+        for function, inputs in (
+            (cdist, [x.to(device).requires_grad_() for x in (a.clone(), b.clone())]),
+            (torch.cdist, [x.double().requires_grad_() for x in (a, b)]),
+        )
+    )
+    for own, truth in zip(found, expected, strict=True):
+        torch.testing.assert_close(own.cpu().double(), truth, rtol=1e-5, atol=0)
+
+
+def test_a_gradient_of_nan_reaches_only_its_own_pair(device):
+    x = torch.randn(400, 64, device=device, requires_grad=True)
+    distances = pdist(x)
+    assert_gradients(pdist(x), torch.pdist, (x,))
+    weights = torch.ones_like(distances)
+    weights[298] = torch.nan
+    spoilt = torch.autograd.grad(distances, x, weights)[0].isnan()
+    assert spoilt[[0, 299]].all() and spoilt.sum() == 2 * 64
+
+
 @pytest.mark.parametrize(
     ("dim", "dtype"), [(3, torch.float32), (9, torch.float32), (3, torch.float64)]
 )
@@ -177,6 +203,17 @@ def test_powers_of_all_sizes(kernel_device, dtype):
     exponent = 38 if dtype == torch.float32 else 308
     x = torch.logspace(-exponent - 2, exponent, 999, dtype=dtype, device=kernel_device)[:, None]
     torch.testing.assert_close(cdist(x, x[:1] * 0, 0.75), x, rtol=5 * CLOSE[dtype], atol=0)
+
+
+@pytest.mark.parametrize("dtype", CLOSE, ids=str)
+@pytest.mark.parametrize("p", [0.5, 2.5, 3, 8, 9])
+def test_a_power_is_the_same_among_few_pairs_as_among_many(device, p, dtype):
+    a, b = (torch.randn(2, n, 75, dtype=dtype, device=device) for n in (300, 200))
+    few = cdist(a[:, :7], b[:, :9], p)
+    assert few.equal(cdist(a, b, p)[:, :7, :9])
+    torch.testing.assert_close(
+        few[1].cpu().double(), scipy_distances(a[1, :7], b[1, :9], p), rtol=CLOSE[dtype], atol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

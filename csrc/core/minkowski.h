@@ -29,7 +29,14 @@ struct Maths {
     return a * b;
   }
   static __device__ __forceinline__ double ratio(double a, double b) { return a / b; }
-  static __device__ __noinline__ double pow(double base, double p) { return ::pow(base, p); }
+  static __device__ __noinline__ double pow(double base, double p) {
+    constexpr int kMostFactors = 8;
+    const int factors = p;
+    if (factors != p || factors < 1 || factors > kMostFactors) return ::pow(base, p);
+    double product = base;
+    for (int n = 1; n < factors; ++n) product *= base;
+    return product;
+  }
 #else
   static PYG_KNN_INLINE V ratio(V a, V b) { return a / b; }
   static PYG_KNN_INLINE V pow(V base, V p) { return std::pow(base, p); }

@@ -72,6 +72,26 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+// A warp for each pair takes the powers of 32 coordinates at once, and adds them in the same order.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    few_powers_kernel(const __grid_constant__ Distances job, Power<T> metric) {
+  const uint32_t pair = global_thread() / kWarp, line = pair / job.other_rows;
+  const uint32_t batch = line / job.own_rows, i = line % job.own_rows, j = pair % job.other_rows;
+  if (batch >= job.batches || (job.layout == Layout::kTriangle && j <= i)) return;
+  const T* own = job.own_of<T>(batch) + int64_t{i} * job.dim;
+  const T* other = job.other_of<T>(batch) + int64_t{j} * job.dim;
+  T sum = 0;
+#pragma unroll 2
+  for (int64_t first = 0; first < job.dim; first += kWarp) {
+    const int64_t c = first + lane();
+    const T term = c < job.dim ? metric.add(T{0}, own[c] - other[c]) : 0;
+#pragma unroll
+    for (int n = 0; n < kWarp; ++n) sum += from_lane(term, n);
+  }
+  if (lane() == 0) static_cast<T*>(job.output)[job.offset(batch, i, j)] = metric.root(sum);
+}
+
 template <int Each>
 int64_t blocks_of(const Distances& job) {
   return job.batches * ceil_div(job.own_rows, kSide<Each>) * ceil_div(job.other_rows, kSide<Each>);
@@ -89,8 +109,18 @@ void run(const Distances& job, Stream stream) {
     using T = decltype(scalar);
     AnyOrder{job.p}.with<T>([&](auto metric) {
       using Metric = decltype(metric);
-      // Small tiles take about twice as long for a pair, but waste less and spread further.
-      constexpr int kLarge = sizeof(T) == 8 || std::is_same_v<Metric, Power<T>> ? 2 : 4;
+      constexpr bool kIsPower = std::is_same_v<Metric, Power<T>>;
+      if constexpr (kIsPower) {
+        constexpr int64_t kFewPairs = 1 << 16;
+        const int64_t pairs = job.batches * job.own_rows * job.other_rows;
+        if (pairs <= kFewPairs * lesser(job.dim, kWarp) / kWarp) {
+          return launch(few_powers_kernel<T>, ceil_div(pairs, tiles::kWarps), kThreads, stream, job,
+                        metric);
+        }
+      }
+      // Small tiles waste less and spread further. But for the dearest terms, they take about twice
+      // as long for a pair.
+      constexpr int kLarge = (sizeof(T) == 8 ? 2 : 4) / (kIsPower ? 2 : 1);
       const int64_t large =
           greater<int64_t>(blocks_of<kLarge>(job), current_device().multiprocessors);
       if (2 * blocks_of<1>(job) < large * kLarge * kLarge)
