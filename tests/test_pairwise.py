@@ -124,6 +124,27 @@ def test_gradients_of_far_pairs_do_not_drift(device, rows, columns, dim):
         torch.testing.assert_close(own.cpu().double(), truth, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("offset", [0, 100])
+@pytest.mark.parametrize("dim", [17, 33, 64, 139])
+def test_gradients_of_ragged_tiles_in_many_dimensions(device, dim, offset):
+    a, b = (torch.randn(2, n, dim, device=device).add(offset).requires_grad_() for n in (161, 95))
+    assert_gradients(cdist(a, b), torch_cdist(2), (a, b))
+    assert_gradients(pdist(a[0]), lambda a: torch.pdist(a[0]), (a,))
+    for distances in (cdist(a, b), pdist(a[1])):
+        (of_sum,) = torch.autograd.grad(distances.sum(), a, retain_graph=True)
+        assert of_sum.equal(torch.autograd.grad(distances, a, torch.ones_like(distances))[0])
+
+
+def test_padding_with_the_largest_float_pulls_on_nothing(device):
+    a, b = (
+        torch.randn(70, 64, device=device, requires_grad=True),
+        torch.randn(90, 64, device=device),
+    )
+    b[80:] = torch.finfo(b.dtype).max
+    found, expected = (torch.autograd.grad(cdist(a, own).sum(), a)[0] for own in (b, b[:80]))
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_gradient_of_nan_reaches_only_its_own_pair(device):
     x = torch.randn(400, 64, device=device, requires_grad=True)
     distances = pdist(x)

@@ -19,11 +19,17 @@ struct Costs {
   const double passes = ceil_div(search.k, kMostOfPass);
   const double insertions = k * std::log2(2 + largest / k) * words;  // into a query's list
 
+  // How many examples a run of queries is in, which a warp takes one after another.
+  double examples_in(int run) const {
+    return lesser(points / largest, 1 + run * points / greater(pairs, points));
+  }
+
   Choice traversal() const {
     const bool is_wide = search.dim > kMaxTreeDim;
-    const double lines = std::ceil(dim / 32) * passes;
+    const double lines = std::ceil(dim / 32) * passes, turns = examples_in(kWarp);
     const ScanCost shared_scan =
-        is_wide ? ScanCost{40 + 4 * dim, 0.0013 + 0.00013 * dim} : ScanCost{35, 0.0008};
+        is_wide ? ScanCost{(40 + 4 * dim) * turns, (0.0013 + 0.00013 * dim) * turns}
+                : ScanCost{35, 0.0008};
     const ScanCost own_scan =
         is_wide ? ScanCost{23 * lines, 0.017 * lines} : ScanCost{13 * passes, 0.003 * passes};
     Choice choice = choose_path(search, search.y.size, pairs, largest, fits_lanes(search),
@@ -59,9 +65,7 @@ struct Costs {
     // In fewer dimensions, neighbours are often closer than float16 can tell.
     constexpr int kLeastDim = 5;
     if (!can_screen(search) || search.dim < kLeastDim || largest <= 2 * k) return kInfinity<double>;
-    // The examples that a warp packs one after another.
-    const double frames = lesser(points / largest, 1 + 16 * points / greater(pairs, points));
-    const double cost = 34'000 + dim * (8 + 50 * frames + 0.009 * points) +
+    const double cost = 34'000 + dim * (8 + 50 * examples_in(16) + 0.009 * points) +
                         pairs * (0.0006 + search.dim * 1.8e-6) +
                         queries * (k + 8) * (0.07 + 0.0008 * dim) +
                         k * (18 + 0.8 * dim + passes * (39 + 0.02 * queries));

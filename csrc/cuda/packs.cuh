@@ -12,6 +12,12 @@
 
 namespace pyg_knn {
 
+template <int Count, class Body>
+__device__ __forceinline__ void unrolled(Body body) {
+#pragma unroll
+  for (int n = 0; n < Count; ++n) body(n);
+}
+
 template <class T, int Size>
 struct alignas(lesser<size_t>(sizeof(T) * Size, 16)) Pack {
   T at[Size];

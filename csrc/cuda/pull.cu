@@ -4,33 +4,16 @@
 // rows share out the coordinates, and if there are few of those, the rows of the slab as well.
 #include "cuda/copies.cuh"
 #include "cuda/pull.cuh"
-#include "cuda/start.cuh"
 
 namespace pyg_knn {
 namespace {
 
-constexpr int kTeam = 16, kThreads = 256, kQuad = 4, kTileDim = kTeam * kQuad;
+constexpr int kThreads = 256, kTeam = kTileDim / kQuad;
 
 template <class T>
 constexpr int kThreadRows = 2 * kChunkSize<T>;
 template <class T>
 constexpr int kTileRows = kThreads / kTeam * kThreadRows<T>;
-
-struct Split {
-  uint32_t tiles, stripes, parts;  // of own rows, of coordinates and of other rows
-  uint32_t part_rows;
-  int quad_shift = 0;  // 2^this threads of a team have different coordinates
-
-  Split(const Pull& job, int tile_rows)
-      : tiles(ceil_div(job.own_rows, tile_rows)), stripes(ceil_div(job.dim, kTileDim)) {
-    constexpr int kLeastPart = 64;
-    while (kQuad << quad_shift < lesser(job.dim, kTileDim)) ++quad_shift;
-    const int64_t resident = 2 * current_device().multiprocessors;
-    const int64_t wanted = greater<int64_t>(resident / (job.batches * tiles * stripes), 1);
-    part_rows = round_up(ceil_div(job.other_rows, wanted), kLeastPart);
-    parts = ceil_div(job.other_rows, part_rows);
-  }
-};
 
 // A thread's pairs of a slab that has `Lines` lines in memory. A warp reads whole sectors, and most
 // of a thread's addresses differ by constants.
@@ -75,16 +58,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Pack<T, kQuad> others[2][kSlab][kTeam];
   __shared__ T of_warps[kThreads / kWarp];
 
-  uint32_t rest = blockIdx.x;
-  const auto next = [&](uint32_t count) {
-    const uint32_t own = rest % count;
-    rest /= count;
-    return own;
-  };
-  const uint32_t stripe = next(split.stripes) * kTileDim, part = next(split.parts);
-  const uint32_t top = next(split.tiles) * kTileRows<T>, batch = rest;
-  const uint32_t begin = part * split.part_rows,
-                 end = lesser(begin + split.part_rows, job.other_rows);
+  const Piece piece = split.piece(job, kTileRows<T>);
+  const uint32_t batch = piece.batch, top = piece.top, stripe = piece.stripe;
+  const uint32_t begin = piece.begin, end = piece.end;
   const int shift = split.quad_shift, quads = 1 << shift, teammate = threadIdx.x % kTeam;
   const int quad = teammate & (quads - 1), first_row = threadIdx.x / kTeam * kRows;
   const int column = stripe + quad * kQuad;
@@ -236,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
   if (teammate >= quads) return;
-  T* output = parts + (part * job.batches + batch) * job.own_rows * job.dim + column;
+  T* output = piece.output(job, parts) + column;
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
 #pragma unroll
@@ -257,11 +233,15 @@ template <class T>
 void pull_side(const Pull& side, void* scratch, Stream stream) {
   const Split split(side, kTileRows<T>);
   T* parts = static_cast<T*>(split.parts > 1 ? scratch : side.output);
-  AnyOrder{side.p}.with<T>([&](auto metric) {
-    launch(pull_kernel<T, decltype(metric)>,
-           side.batches * split.tiles * split.parts * split.stripes, kThreads, stream, side, split,
-           metric, parts);
-  });
+  if (suits_product(side)) {
+    static_assert(kProductRows == kTileRows<float>);
+    pull_by_product(side, split, reinterpret_cast<float*>(parts), stream);
+  } else {
+    AnyOrder{side.p}.with<T>([&](auto metric) {
+      launch(pull_kernel<T, decltype(metric)>, split.blocks(side), kThreads, stream, side, split,
+             metric, parts);
+    });
+  }
   if (split.parts > 1)
     add_parts(parts, split.parts, side.batches * side.own_rows * side.dim, side.output, stream);
 }

@@ -116,12 +116,6 @@ class BlockReduction {
     return is_direct ? fold_direct(values, span, lanes) : fold_indirect(values, span, lanes);
   }
 
-  template <int Count, class Body>
-  static __device__ __forceinline__ void unrolled(Body body) {
-#pragma unroll
-    for (int u = 0; u < Count; ++u) body(u);
-  }
-
   __device__ __forceinline__ State fold_direct(const T* values, Span span, uint32_t lanes) const {
     constexpr int kUnroll = loads_in_flight(sizeof(T) * Size, sizeof(State));
     const int64_t step = lanes * reduction_.width;

@@ -17,6 +17,7 @@ const Device& current_device() {
   check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount,
                                device.index));
   device.starts_early = attributes.ptxVersion >= 90;
+  device.is_hopper = attributes.ptxVersion == 90 && attributes.binaryVersion == 90;
   return last = device;
 }
 

@@ -9,6 +9,7 @@ struct Device {
   int index = -1;
   int multiprocessors;
   bool starts_early;  // the code that it runs was compiled for sm_90 or later
+  bool is_hopper;     // and runs code compiled for Hopper
 };
 
 const Device& current_device();

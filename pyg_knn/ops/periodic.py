@@ -129,9 +129,11 @@ def edge_vectors(
         vectors = vectors.index_select(0, batch.long()).index_select(0, target)
     result = rows.index_select(0, source) - rows.index_select(0, target)
     # A matrix product would lose digits to autocast and TF32, and spread an open axis's NaN.
-    for axis, vector in enumerate(vectors.unbind(1)):
-        move = vector if is_used is None else vector.where(is_used[:, axis, None], 0)
-        result = result.addcmul(shift[:, axis, None].to(rows.dtype), move)
+    if is_used is not None:
+        vectors = vectors.where(is_used.unsqueeze(2), 0)
+    steps = shift.to(rows.dtype).unsqueeze(2).unbind(1)
+    for step, vector in zip(steps, vectors.unbind(1), strict=True):
+        result = result.addcmul(step, vector)
     return result
 
 
