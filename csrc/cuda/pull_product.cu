@@ -255,8 +255,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 bool suits_product(const Pull& side) {
+  constexpr int kLeastDim = 33;            // in fewer, most squares have a pair that is too close
   constexpr uint32_t kMostRows = 1 << 27;  // so that 32 bits reach across a square
-  return current_device().is_hopper && !side.is_double && side.p == 2 && side.dim > kCoordinates &&
+  return current_device().is_hopper && !side.is_double && side.p == 2 && side.dim >= kLeastDim &&
          greater(side.own_rows, side.other_rows) <= kMostRows;
 }
 
