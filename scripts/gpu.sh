@@ -37,7 +37,7 @@ sample() {
       or degrees or each_depth or composites and dtype0 or values_and_gradients \
       or hard_features and (gauss or equal) or slab_count and (-65] or -257]) \
       or exact_orders and gauss and -1] or hard_rows and specials or test_cdist and (-2- or -3-) \
-      or many_tiles or many_axes" "tests/test_$family.py"
+      or many_tiles or many_axes or ragged_tiles or among_few" "tests/test_$family.py"
   done
   sanitize "$1" "paper_layer and mlp" tests/test_conv.py
 }
